@@ -1,0 +1,138 @@
+"""The transport over a `torch.distributed` group, of any backend."""
+
+import ctypes
+import datetime
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from abreast.comm.base import Handle, Transport, as_bytes, done
+from abreast.comm.watchdog import POLL_SECONDS, Watchdog
+
+_POLL = datetime.timedelta(seconds=POLL_SECONDS)
+_FRAME = 256  # messages that fit, with their length, take one collective; longer ones take two
+
+
+class TorchTransport(Transport):
+    def __init__(self, group: Any, backend: str, watchdog: Watchdog) -> None:
+        super().__init__(group.rank(), group.size())
+        self.name = backend
+        self._group = group
+        self._watchdog = watchdog
+        self._pending: dict[int, Any] = {}
+        self._pid = os.getpid()
+
+    def all_reduce(self, tensor: torch.Tensor) -> Handle:
+        if tensor.numel() == 0:
+            return done
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        if self.name == "hccl" and tensor.dtype == torch.float64:
+            return self._gather_and_sum(tensor)
+        self._count_all_reduce(tensor)
+        return self._handle(self._group.allreduce([tensor]))
+
+    def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        pieces = [as_bytes(piece) for piece in flat.split(list(sizes))]
+        self.bytes_sent += pieces[self.rank].nbytes * (self.size - 1)
+        if self.name != "gloo" and len(set(sizes)) == 1 and sizes[0]:
+            return self._handle(self._group.allgather([pieces], [pieces[self.rank]]))
+        # Broadcasts allow unequal sizes, and on gloo they spare all_gather's staging copy.
+        works = []
+        for source, piece in enumerate(pieces):
+            if piece.numel():
+                options = dist.BroadcastOptions()
+                options.rootRank = source
+                works.append(self._group.broadcast([piece], options))
+        return self._handle(*works)
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
+        # The piece that stays here is copied directly, and travels as a piece of size 0.
+        def stage(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[int], list[Any]]:
+            sizes = [tensor.numel() * (rank != self.rank) for rank, tensor in enumerate(tensors)]
+            remote = [tensor for tensor, size in zip(tensors, sizes, strict=True) if size]
+            nbytes = [size * tensors[0].element_size() for size in sizes]
+            if len(remote) == 1 and remote[0].is_contiguous():
+                return as_bytes(remote[0]), nbytes, []
+            flat = tensors[0].new_empty(sum(sizes))
+            parts = flat.split([tensor.numel() for tensor in remote]) if remote else ()
+            return as_bytes(flat), nbytes, [(t, p.view(t.shape)) for t, p in zip(remote, parts, strict=True)]
+
+        sent, sent_sizes, packing = stage(inputs)
+        received, received_sizes, unpacking = stage(outputs)
+        for tensor, part in packing:
+            part.copy_(tensor)
+        self.bytes_sent += sent.nbytes
+        options = dist.AllToAllOptions()
+        wait = self._handle(self._group.alltoall_base(received, sent, received_sizes, sent_sizes, options))
+        outputs[self.rank].copy_(inputs[self.rank])
+
+        def finish() -> None:
+            wait()
+            for tensor, part in unpacking:
+                tensor.copy_(part)
+
+        return finish
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        frames = self._gather_bytes(len(message).to_bytes(8, "little") + message[: _FRAME - 8], _FRAME)
+        lengths = [int.from_bytes(frame[:8], "little") for frame in frames]
+        if max(lengths) <= _FRAME - 8:
+            return [frame[8 : 8 + length] for frame, length in zip(frames, lengths, strict=True)]
+        frames = self._gather_bytes(message, max(lengths))
+        return [frame[:length] for frame, length in zip(frames, lengths, strict=True)]
+
+    def close(self) -> None:
+        unfinished = os.getpid() != self._pid or any(not w.is_completed() for w in self._pending.values())
+        if unfinished and self._group is not None:
+            # A group's destructor waits for its threads: for ever, if they wait for a worker that
+            # will not come, or if they belong to the process that this one was forked from.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, self._pending)))
+        self._group, self._pending = None, {}
+
+    def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.int8)
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        self.bytes_sent += width * (self.size - 1)
+        self._handle(self._group.allgather([rows], [own]))()
+        return [row.numpy().tobytes() for row in rows]
+
+    def _gather_and_sum(self, tensor: torch.Tensor) -> Handle:
+        """Most Ascend chips cannot reduce float64, but they can move its bytes."""
+        rows = tensor.new_empty(self.size, *tensor.shape)
+        rows[self.rank] = tensor
+        wait = self.all_gather(rows.view(-1), [tensor.numel()] * self.size)
+
+        def finish() -> None:
+            wait()
+            tensor.copy_(rows.sum(0))
+
+        return finish
+
+    def _handle(self, *works: Any) -> Handle:
+        self._pending.update((id(work), work) for work in works)
+
+        def finish() -> None:
+            for work in works:
+                self._watchdog.wait(self._poll, work)
+                del self._pending[id(work)]
+
+        return finish
+
+    def _poll(self, work: Any) -> bool:
+        if self.name != "gloo":
+            work.wait()  # on an accelerator this orders the streams, and does not block the host
+            return True
+        try:
+            work.wait(_POLL)
+        except RuntimeError:  # time is up, or the collective failed
+            if not work.is_completed():
+                return False
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise self._watchdog.lost("another worker") from error
+        return True

@@ -1,0 +1,179 @@
+"""Unix sockets between all workers of one host: the signals and descriptors of shared memory.
+
+A socket gives memory ordering, sleeps when workers outnumber cores, and reports a dead peer. Its
+abstract address exists in one network namespace alone and vanishes with the process.
+"""
+
+import array
+import os
+import secrets
+import select
+import socket
+import struct
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from abreast.comm.watchdog import POLL_SECONDS, Watchdog
+
+_HEADER = struct.Struct("<qQ")  # key, length
+_DESCRIPTOR = -1  # the key of a message that carries a file descriptor
+_SPIN_SECONDS = 0.002  # waking from sleep costs more than a short wait, so yield the core first
+
+
+class Mesh:
+    """Every worker posts one message under each key, and collects those of the others."""
+
+    def __init__(self, rank: int, links: dict[int, socket.socket], watchdog: Watchdog) -> None:
+        self._rank = rank
+        self._links = links
+        self._watchdog = watchdog
+        self._peers = {link.fileno(): peer for peer, link in links.items()}
+        self._unread = {peer: bytearray() for peer in links}
+        self._unsent: dict[int, deque[tuple[memoryview, int | None]]] = {peer: deque() for peer in links}
+        self._descriptors: dict[int, deque[int]] = {peer: deque() for peer in links}
+        self._inbox: dict[int, dict[int, bytes]] = {}
+        self._gone: set[int] = set()
+        self._poller = select.poll()
+        self.on_descriptor: Callable[[int, bytes, int], None] | None = None
+        for link in links.values():
+            link.setblocking(False)
+            self._poller.register(link, select.POLLIN)
+        # A forked loader worker must not keep this worker's sockets open after its death.
+        close = weakref.WeakMethod(self.close)
+        os.register_at_fork(after_in_child=lambda: (method := close()) and method())
+
+    def post(self, key: int, message: bytes, descriptor: int | None = None) -> None:
+        """Never blocks: what the sockets do not take now goes out during the next wait."""
+        data = memoryview(_HEADER.pack(key, len(message)) + message)
+        for peer, unsent in self._unsent.items():
+            unsent.append((data, None if descriptor is None else os.dup(descriptor)))
+            self._send(peer)
+
+    def share(self, descriptor: int, message: bytes) -> None:
+        """Hand a file descriptor to the peers, whose `on_descriptor` gets it before later posts."""
+        self.post(_DESCRIPTOR, message, descriptor)
+
+    def arrived(self, key: int) -> bool:
+        self._pump(0)
+        return self._settled(key)
+
+    def collect(self, key: int) -> dict[int, bytes]:
+        if not self._settled(key):
+            self._watchdog.wait(self._poll, key)
+        return self._inbox.pop(key)
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def _settled(self, key: int) -> bool:
+        return len(self._inbox.get(key, ())) == len(self._links) and not any(self._unsent.values())
+
+    def _poll(self, key: int) -> bool:
+        start = time.perf_counter()
+        while (waited := time.perf_counter() - start) < POLL_SECONDS:
+            self._pump(0 if waited < _SPIN_SECONDS else POLL_SECONDS)
+            if self._settled(key):
+                return True
+            if self._gone and (missing := self._gone - self._inbox.get(key, {}).keys()):
+                raise self._watchdog.lost(f"worker {min(missing)}")
+            os.sched_yield()
+        return False
+
+    def _pump(self, seconds: float) -> None:
+        for descriptor, events in self._poller.poll(seconds * 1000):
+            peer = self._peers[descriptor]
+            if events & select.POLLOUT:
+                self._poller.modify(descriptor, select.POLLIN)
+                self._send(peer)
+            if events & ~select.POLLOUT:
+                self._receive(peer)
+
+    def _send(self, peer: int) -> None:
+        unsent, link = self._unsent[peer], self._links[peer]
+        while unsent:
+            data, descriptor = unsent[0]
+            try:
+                count = link.send(data) if descriptor is None else socket.send_fds(link, [data], [descriptor])
+            except BlockingIOError:
+                self._poller.modify(link, select.POLLIN | select.POLLOUT)
+                return
+            except ConnectionError:  # reading finds the end of the stream, and reports it if it matters
+                count = len(data)
+            if descriptor is not None:
+                os.close(descriptor)
+            if count == len(data):
+                unsent.popleft()
+            else:
+                unsent[0] = (data[count:], None)
+
+    def _receive(self, peer: int) -> None:
+        try:
+            data, extras, _, _ = self._links[peer].recvmsg(1 << 16, 64, socket.MSG_CMSG_CLOEXEC)
+        except ConnectionError:
+            data, extras = b"", []
+        if not data:
+            self._gone.add(peer)
+            self._unsent[peer].clear()
+            self._poller.unregister(self._links[peer])
+            return
+        for _, _, payload in extras:
+            self._descriptors[peer].extend(array.array("i", payload))
+        unread = self._unread[peer]
+        unread += data
+        while len(unread) >= _HEADER.size:
+            key, length = _HEADER.unpack_from(unread)
+            if len(unread) < (end := _HEADER.size + length):
+                break
+            message = bytes(unread[_HEADER.size : end])
+            del unread[:end]
+            if key != _DESCRIPTOR:
+                self._inbox.setdefault(key, {})[peer] = message
+            elif self.on_descriptor is not None:
+                self.on_descriptor(peer, message, self._descriptors[peer].popleft())
+
+
+def connect(rank: int, exchange: Callable[[bytes], list[bytes]], watchdog: Watchdog) -> Mesh | None:
+    """Link up all workers, or return None on all of them if any two do not share a host."""
+    if not all(exchange(b"1" if _can_share() else b"")):
+        return None
+    links: dict[int, socket.socket] = {}
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(b"\0abreast-" + secrets.token_hex(16).encode())
+        listener.listen(socket.SOMAXCONN)
+        addresses = exchange(listener.getsockname())
+        reached = True
+        for peer in range(rank):
+            links[peer] = socket.socket(socket.AF_UNIX)
+            reached = reached and links[peer].connect_ex(addresses[peer]) == 0 and _same_user(links[peer])
+            if reached:
+                links[peer].sendall(rank.to_bytes(4, "little"))
+        if not all(exchange(b"1" if reached else b"")):
+            for link in links.values():
+                link.close()
+            return None
+        while len(links) < len(addresses) - 1:
+            link, _ = listener.accept()
+            if _same_user(link):
+                links[int.from_bytes(link.recv(4, socket.MSG_WAITALL), "little")] = link
+            else:
+                link.close()
+    return Mesh(rank, links, watchdog)
+
+
+def _can_share() -> bool:
+    if sys.platform != "linux" or not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
+        return False
+    try:
+        os.close(os.memfd_create("abreast"))
+    except OSError:  # a sandbox forbids it
+        return False
+    return True
+
+
+def _same_user(link: socket.socket) -> bool:
+    _, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())

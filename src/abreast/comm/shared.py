@@ -1,0 +1,222 @@
+"""The transport for CPU tensors on one host: collectives as plain reads and writes of shared memory.
+
+Memory comes from `memfd_create`. It has no name and no size limit of its own (Docker's small
+`/dev/shm` does not matter), and the kernel frees it when the last worker ends, however it ends.
+"""
+
+import itertools
+import os
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from abreast.comm.base import Handle, Transport, as_bytes, done
+from abreast.comm.mesh import Mesh
+from abreast.errors import AbreastError, MismatchError
+from abreast.layout import split_sizes
+
+_CHUNK = 1 << 18  # bytes summed at a time, so that the sum is still in the cache when it is copied
+_STAGE = 1 << 23  # bytes of an unshared tensor that pass through shared memory at a time
+_OUTBOX = -1  # the name of the region in which a worker puts what it sends
+
+
+@dataclass
+class _Operation:
+    run: Callable[[], None]
+    arrival: int | None = None  # once all have posted under this key, `run` does not block
+
+
+class SharedTransport(Transport):
+    """Collectives queue up when started, and run in order, in the caller's thread.
+
+    On a tensor from `empty`, each worker does its slice of the work directly in everyone's memory.
+    Other tensors pass through an outbox.
+    """
+
+    name = "shared memory"
+
+    def __init__(self, rank: int, size: int, mesh: Mesh) -> None:
+        super().__init__(rank, size)
+        self._mesh = mesh
+        self._regions: dict[tuple[int, int], torch.Tensor] = {}  # (owner, name) -> bytes
+        self._names: dict[int, int] = {}  # address of an own region -> its name
+        self._plans: dict[tuple[object, ...], list[list[torch.Tensor]]] = {}
+        self._queue: deque[_Operation] = deque()
+        self._keys = itertools.count(0, 1 << 24)  # an operation numbers its rounds from its key
+        mesh.on_descriptor = self._map
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        name = len(self._names)
+        region = self._create(name, numel * dtype.itemsize)
+        self._names[region.data_ptr()] = name
+        return region.view(dtype)[:numel]
+
+    def all_reduce(self, tensor: torch.Tensor) -> Handle:
+        self._count_all_reduce(tensor)
+        flat = tensor.detach().view(-1)
+        sizes = split_sizes(flat.numel(), self.size)
+        return self._in_place(b"sum", flat, sizes, self._sum, self._staged_sum)
+
+    def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        self.bytes_sent += sizes[self.rank] * flat.element_size() * (self.size - 1)
+        return self._in_place(b"gather", flat, sizes, self._spread, self._staged_gather)
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
+        self.bytes_sent += sum(tensor.nbytes for tensor in inputs) - inputs[self.rank].nbytes
+        key = next(self._keys)
+        return self._enqueue(_Operation(lambda: self._swap(key, outputs, inputs)))
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        key = next(self._keys)
+        self.bytes_sent += len(message) * (self.size - 1)
+        self._mesh.post(key, message)
+        messages = self._mesh.collect(key)
+        return [messages.get(rank, message) for rank in range(self.size)]
+
+    def close(self) -> None:
+        self._mesh.close()
+        self._mesh.on_descriptor = None
+        for held in (self._regions, self._names, self._plans, self._queue):
+            held.clear()
+
+    def _create(self, name: int, nbytes: int) -> torch.Tensor:
+        nbytes = _aligned(max(nbytes, 1))
+        descriptor = os.memfd_create("abreast")
+        try:
+            os.fchmod(descriptor, 0o600)
+            os.posix_fallocate(descriptor, 0, nbytes)  # a lack of memory shows here, not as SIGBUS later
+        except OSError as error:
+            os.close(descriptor)
+            raise AbreastError(
+                f"cannot get {nbytes:,} bytes of shared memory ({error.strerror}); "
+                'free some memory, or use transport="torch"'
+            ) from error
+        message = struct.pack("<qq", name, nbytes)
+        self._mesh.share(descriptor, message)
+        self._map(self.rank, message, descriptor)
+        return self._regions[self.rank, name]
+
+    def _map(self, owner: int, message: bytes, descriptor: int) -> None:
+        name, nbytes = struct.unpack("<qq", message)
+        with torch.inference_mode(False):
+            path = f"/proc/self/fd/{descriptor}"
+            self._regions[owner, name] = torch.from_file(
+                path, shared=True, size=nbytes, dtype=torch.int8, device="cpu"
+            )
+        os.close(descriptor)
+
+    def _enqueue(self, operation: _Operation, completion: int | None = None) -> Handle:
+        self._queue.append(operation)
+
+        def finish() -> None:
+            while self._queue:
+                self._queue.popleft().run()
+            if completion is not None:
+                self._mesh.collect(completion)
+
+        return finish
+
+    def _in_place(
+        self,
+        verb: bytes,
+        flat: torch.Tensor,
+        sizes: Sequence[int],
+        direct: Callable[[list[torch.Tensor]], None],
+        staged: Callable[[int, torch.Tensor, Sequence[int]], None],
+    ) -> Handle:
+        if flat.numel() == 0:
+            return done
+        key = next(self._keys)
+        name = self._names.get(flat.untyped_storage().data_ptr())
+        if name is None:
+            return self._enqueue(_Operation(lambda: staged(key, flat, sizes)))
+        place = (name, flat.dtype, flat.storage_offset(), *sizes)
+        tag = verb + repr(place).encode()
+
+        def run() -> None:
+            if any(other != tag for other in self._mesh.collect(key).values()):
+                raise _mismatch()
+            if place not in self._plans:
+                start = int(flat.storage_offset()) + sum(sizes[: self.rank])
+                copies = [self._regions[owner, name].view(flat.dtype) for owner in range(self.size)]
+                cut = [c[start : start + sizes[self.rank]].split(_CHUNK // c.element_size()) for c in copies]
+                self._plans[place] = [list(chunk) for chunk in zip(*cut, strict=True)]
+            for chunk in self._plans[place]:
+                direct(chunk)
+            self._mesh.post(key + 1, b"")
+
+        # Work that is ready is done now, while its data is still in the cache.
+        while self._queue and (head := self._queue[0].arrival) is not None and self._mesh.arrived(head):
+            self._queue.popleft().run()
+        self._mesh.post(key, tag)
+        return self._enqueue(_Operation(run, key), key + 1)
+
+    def _sum(self, copies: list[torch.Tensor]) -> None:
+        own = copies[self.rank]
+        for copy in copies:
+            if copy is not own:
+                own.add_(copy)
+        self._spread(copies)
+
+    def _spread(self, copies: list[torch.Tensor]) -> None:
+        own = copies[self.rank]
+        for copy in copies:
+            if copy is not own:
+                copy.copy_(own)
+
+    def _staged_sum(self, key: int, flat: torch.Tensor, _: Sequence[int]) -> None:
+        for index, chunk in enumerate(flat.split(_STAGE // flat.element_size())):
+            pieces = chunk.tensor_split(self.size)
+            own = pieces[self.rank]
+            rows = own.new_empty(self.size, len(own))
+            self._swap(key + 4 * index, rows.unbind(), pieces)
+            torch.sum(rows, 0, out=own)
+            self._swap(key + 4 * index + 2, pieces, [own] * self.size)
+
+    def _staged_gather(self, key: int, flat: torch.Tensor, sizes: Sequence[int]) -> None:
+        pieces = [as_bytes(piece) for piece in flat.split(list(sizes))]
+        for index, start in enumerate(range(0, max(map(len, pieces)), _STAGE)):
+            chunks = [piece[start : start + _STAGE] for piece in pieces]
+            self._swap(key + 2 * index, chunks, [chunks[self.rank]] * self.size)
+
+    def _swap(self, key: int, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        """All-to-all in two copies: into the sender's outbox, and out of it. Uses two keys."""
+        remote = {id(tensor): tensor for rank, tensor in enumerate(inputs) if rank != self.rank}
+        *starts, total = itertools.accumulate((_aligned(t.nbytes) for t in remote.values()), initial=0)
+        offsets = dict(zip(remote, starts, strict=True))
+        if len(self._regions.get((self.rank, _OUTBOX), ())) < total:
+            self._create(_OUTBOX, total)
+        for name, tensor in remote.items():
+            if tensor.numel():
+                self._view(self.rank, offsets[name], tensor).copy_(tensor)
+        table = b"".join(struct.pack("<qq", offsets.get(id(t), 0), t.nbytes) for t in inputs)
+        self._mesh.post(key, b"swap" + table)
+        if outputs[self.rank] is not inputs[self.rank]:
+            outputs[self.rank].copy_(inputs[self.rank])
+        for peer, message in self._mesh.collect(key).items():
+            if not message.startswith(b"swap"):
+                raise _mismatch()
+            offset, nbytes = struct.unpack_from("<qq", message, 4 + 16 * self.rank)
+            if nbytes != outputs[peer].nbytes:
+                raise _mismatch()
+            if nbytes:
+                outputs[peer].copy_(self._view(peer, offset, outputs[peer]))
+        self._mesh.post(key + 1, b"")
+        self._mesh.collect(key + 1)
+
+    def _view(self, owner: int, offset: int, like: torch.Tensor) -> torch.Tensor:
+        return self._regions[owner, _OUTBOX][offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // 64) * 64
+
+
+def _mismatch() -> MismatchError:
+    return MismatchError(
+        "the workers started different collectives, or with tensors of different sizes; "
+        "every worker must make the same calls in the same order"
+    )

@@ -1,0 +1,32 @@
+"""Laying tensors out in flat buffers, and cutting those among workers. Pure arithmetic."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+
+
+def group(entries: Iterable[tuple[int, int, Hashable]], cap: int) -> list[list[int]]:
+    """Cut (index, bytes, kind) entries into runs of one kind, each closed once it holds `cap` bytes.
+
+    Buckets come in the order of their last entries, which is the order in which they fill.
+    """
+    buckets: list[list[int]] = []
+    unfinished: dict[Hashable, tuple[list[int], int]] = {}
+    for index, nbytes, kind in entries:
+        members, total = unfinished.pop(kind, ([], 0))
+        members.append(index)
+        if total + nbytes >= cap:
+            buckets.append(members)
+        else:
+            unfinished[kind] = (members, total + nbytes)
+    return buckets + [members for members, _ in unfinished.values()]
+
+
+def offsets(numels: Sequence[int], alignment: int) -> list[int]:
+    """Where each tensor starts, followed by the total length. All are multiples of `alignment`."""
+    return list(itertools.accumulate((-(-numel // alignment) * alignment for numel in numels), initial=0))
+
+
+def split_sizes(total: int, parts: int) -> list[int]:
+    """The sizes into which `torch.tensor_split` cuts an axis."""
+    size, extra = divmod(total, parts)
+    return [size + (part < extra) for part in range(parts)]

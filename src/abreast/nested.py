@@ -1,0 +1,62 @@
+"""Walking batches and results, which are tensors inside arbitrary containers."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """The items of a container by key, or None for a leaf."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuild(container: Any, items: dict[Any, Any]) -> Any:
+    """A container like the given one that holds `items` under the same keys."""
+    if isinstance(container, MutableMapping):
+        result = copy.copy(container)
+        for key, item in items.items():
+            result[key] = item
+        return result
+    if isinstance(container, Mapping):
+        return items
+    if isinstance(container, (list, tuple)):
+        kind: Any = type(container)
+        return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
+    result = copy.copy(container)
+    for name, item in items.items():
+        object.__setattr__(result, name, item)  # the dataclass may be frozen
+    return result
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    items = None if isinstance(value, torch.Tensor) else children(value)
+    if items is None:
+        return function(value)
+    return rebuild(value, {key: map_leaves(function, item) for key, item in items.items()})
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+
+
+def leaves(value: Any) -> list[Any]:
+    items = children(value)
+    return [value] if items is None else [leaf for item in items.values() for leaf in leaves(item)]
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=device.type != "cpu")
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(move, value)

@@ -1,0 +1,59 @@
+"""The process's global random generators (Python, NumPy, torch, the device), handled as one."""
+
+import hashlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+State = dict[str, Any]
+
+
+def derive(*parts: object) -> int:
+    """A 63-bit seed. Hashing keeps (seed 0, epoch 1) apart from (seed 1, epoch 0)."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_all(seed: int, device: torch.device = CPU) -> None:
+    # Python and NumPy would give one and the same stream from this seed, so each gets its own bits.
+    random.seed(seed)
+    np.random.seed(seed >> 31)
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def get_state(device: torch.device = CPU) -> State:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_state(state: State, device: torch.device = CPU) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+class Stream:
+    """A random stream that stands in for the global generators inside each `with` block."""
+
+    def __init__(self, seed: int, state: State | None = None) -> None:
+        self._seed = seed
+        self.state = state
+
+    def __enter__(self) -> None:
+        self._outer = get_state()
+        if self.state is None:
+            seed_all(self._seed)
+        else:
+            set_state(self.state)
+
+    def __exit__(self, *_: object) -> None:
+        self.state = get_state()
+        set_state(self._outer)

@@ -1,0 +1,180 @@
+"""From the environment to a device, ranks and the default process group."""
+
+import atexit
+import datetime
+import os
+import re
+import secrets
+import socket
+import struct
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from abreast.errors import AbreastError
+
+_MIN_STARTUP_SECONDS = 300
+_SIOCGIFADDR = 0x8915
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+
+
+def join_world(device: str | torch.device | None, timeout: float) -> World:
+    """Adopt the default process group, or make it from a launcher's environment, or stand alone.
+
+    A group made here lasts until the process ends, since other runs may adopt it.
+    """
+    if not dist.is_initialized() and "WORLD_SIZE" not in os.environ:
+        os.environ.update(slurm_environment(os.environ))
+    if dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+    else:
+        rank, size = _number("RANK", 0), _number("WORLD_SIZE", 1)
+    local_rank = _number("LOCAL_RANK", rank)
+    chosen = choose_device(device or os.environ.get("ABREAST_DEVICE"), local_rank)
+    if chosen.type != "cpu":
+        torch.accelerator.set_device_index(chosen.index)
+    if size > 1 and not dist.is_initialized():
+        _make_group(rank, size, chosen, timeout)
+    return World(rank, size, local_rank, chosen)
+
+
+def choose_device(wanted: str | torch.device | None, local_rank: int) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if wanted is None:
+        served = accelerator is not None and accelerator.type != "mps"  # no backend serves Apple's GPUs
+        wanted = accelerator.type if accelerator is not None and served else "cpu"
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device={wanted!r} is not a device; use one such as 'cpu' or 'cuda'") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if accelerator is None or accelerator.type != device.type:
+        raise ValueError(f"device={wanted!r} is not available on this machine; leave it out, or use 'cpu'")
+    count = torch.accelerator.device_count()
+    index = device.index
+    if index is None:
+        # A scheduler may show each task its own device alone.
+        index = 0 if count == 1 and "SLURM_LOCALID" in os.environ else local_rank
+    if index >= count:
+        raise AbreastError(
+            f"this worker needs {device.type}:{index}, but the machine has {count} such device(s); "
+            "start one worker per device, or launch with --cpu"
+        )
+    return torch.device(device.type, index)
+
+
+def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """torchrun's variables for a task of `srun`. A batch script itself is no step, and gets none."""
+    if int(environ.get("SLURM_STEP_NUM_TASKS", "1")) < 2 or "SLURM_PROCID" not in environ:
+        return {}
+    nodes = environ.get("SLURM_STEP_NODELIST", "localhost")
+    # "gpu[03-05,09],cpu1" -> "gpu03"
+    first = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
+    step = int(environ.get("SLURM_JOB_ID", "0")) * 16 + int(environ.get("SLURM_STEP_ID", "0"))
+    return {
+        "RANK": environ["SLURM_PROCID"],
+        "WORLD_SIZE": environ["SLURM_STEP_NUM_TASKS"],
+        "LOCAL_RANK": environ.get("SLURM_LOCALID", "0"),
+        "MASTER_ADDR": environ.get("MASTER_ADDR", first),
+        "MASTER_PORT": environ.get("MASTER_PORT", str(15000 + step % 15000)),
+    }
+
+
+def address_towards(host: str) -> str | None:
+    """This machine's IPv4 address as `host` would see it, if there is a route."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((host, 9))  # picks a route and sends nothing
+        except OSError:
+            return None
+        return str(probe.getsockname()[0])
+
+
+def interface_towards(host: str) -> str | None:
+    """The network interface that has that address, if Linux can tell."""
+    address = address_towards(host)
+    if sys.platform != "linux" or address is None:
+        return None
+    import fcntl
+
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            except OSError:  # the interface has no IPv4 address
+                continue
+            if reply[20:24] == socket.inet_aton(address):
+                return name
+    return None
+
+
+def _number(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdecimal():
+        raise AbreastError(
+            f"the variable {name} is {text!r}, not a number; unset it, or use `abreast launch`"
+        )
+    return int(text)
+
+
+def _make_group(rank: int, size: int, device: torch.device, timeout: float) -> None:
+    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+    if missing:
+        raise AbreastError(
+            f"WORLD_SIZE is {size}, but {' and '.join(missing)} not set; "
+            "start the script with `abreast launch`, or unset WORLD_SIZE"
+        )
+    # gloo would use the address of the host's name, which is often a loopback address. The first
+    # machine reaches itself through loopback too, so that counts only for a one-machine job.
+    interface = interface_towards(os.environ["MASTER_ADDR"])
+    local = os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1")
+    if interface and (interface != "lo" or local or os.environ.get("LOCAL_WORLD_SIZE") == str(size)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # The backend's limit lies after the watchdog's, whose message is the more useful.
+    limit = datetime.timedelta(seconds=min(max(timeout + 60, _MIN_STARTUP_SECONDS), 10**6))
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=limit))
+    dist.init_process_group(
+        dist.get_default_backend_for_device(device),
+        store=dist.PrefixStore(_fresh_prefix(store, rank, size, limit.total_seconds()), store),
+        rank=rank,
+        world_size=size,
+        timeout=limit,
+    )
+    atexit.register(_leave_group, os.getpid())
+
+
+def _fresh_prefix(store: Any, rank: int, size: int, seconds: float) -> str:
+    """Agree on unused keys. After a restart the store still holds the addresses of dead workers."""
+    nonce = secrets.token_hex(8)
+    if rank:
+        store.set(f"abreast/hello/{rank}", nonce)
+        prefix = store.get(f"abreast/answer/{nonce}").decode()
+        store.add(f"{prefix}/present", 1)
+        return str(prefix)
+    deadline = time.monotonic() + seconds
+    while store.add(f"{nonce}/present", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise AbreastError(f"not all {size} workers started in {seconds:.0f} s; look at their output")
+        for hello in store.multi_get([f"abreast/hello/{other}" for other in range(1, size)]):
+            store.set(f"abreast/answer/{hello.decode()}", nonce)
+        time.sleep(0.01)
+    return nonce
+
+
+def _leave_group(owner: int) -> None:
+    # After a crash, collectives may be pending, and an orderly end would wait for them.
+    if os.getpid() == owner and dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
