@@ -1,0 +1,36 @@
+"""Sending fewer bytes. `Compressor` is the protocol; the rest are its implementations."""
+
+import copy
+
+from abreast.compression.base import BLOCK, Compressor, Gradients
+from abreast.compression.powersgd import PowerSGD
+from abreast.compression.quantize import Quantize
+from abreast.errors import check_choice
+
+__all__ = ["BLOCK", "Compressor", "Gradients", "PowerSGD"]
+
+
+def resolve(compression: "str | Compressor | None") -> Compressor | None:
+    """The compressor that a `compression=` argument stands for."""
+    if compression is None:
+        return None
+    if isinstance(compression, str):
+        check_choice("compression", compression, ("fp16", "bf16", "int8", "powersgd"))
+        return PowerSGD() if compression == "powersgd" else Quantize(compression)
+    if isinstance(compression, type) or not isinstance(compression, Compressor):
+        raise ValueError(
+            f"compression={compression!r} is not a compressor; use a name such as 'int8', "
+            "PowerSGD(...), or an object with the methods of abreast.compression.Compressor"
+        )
+    if isinstance(compression, PowerSGD):
+        # State belongs to one model. An object that already serves another lends its settings.
+        if compression.in_use:
+            compression = copy.copy(compression)
+            compression.load_state_dict({"step": 0, "residuals": {}, "factors": {}})
+        compression.in_use = True
+    return compression
+
+
+def describe(compressor: Compressor | None) -> str:
+    """Text that is the same on workers whose compressors have the same settings."""
+    return repr(compressor) if isinstance(compressor, (PowerSGD, Quantize)) else type(compressor).__name__

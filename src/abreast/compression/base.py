@@ -1,0 +1,68 @@
+"""The protocol between the reducer and a compressor."""
+
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from abreast.comm import Handle, Transport
+
+BLOCK = 128
+"""Under compression, each gradient starts at a multiple of this many elements of its bucket."""
+
+
+@dataclass(eq=False)
+class Gradients:
+    """One bucket. `tensors` are views of `flat`, which has zeros between them.
+
+    They hold this worker's part of the mean gradient: already weighted, divided by the total
+    weight, and free of any loss scale. The same object comes again in every step.
+    """
+
+    names: list[str]
+    parameters: list[torch.Tensor]
+    tensors: list[torch.Tensor]
+    flat: torch.Tensor
+
+
+@runtime_checkable
+class Compressor(Protocol):
+    def reduce(self, gradients: Gradients, transport: Transport) -> Iterable[Handle]:
+        """Sum a bucket over the workers. A generator: start a collective and yield its handle.
+
+        The code up to the first `yield` runs during backward, and each `yield` returns when its
+        collective has ended. Every worker must start the same collectives.
+        """
+
+    def finish(self, used: Set[str]) -> None:
+        """Called once a step, after all buckets. On return they must hold the same sums on all workers.
+
+        The result for a parameter that is not in `used` is thrown away.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors by parameter name under "residuals" are this worker's own; the rest is common."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Residuals(dict[str, torch.Tensor]):
+    """What error feedback has kept back on this worker, by parameter name."""
+
+    def like(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        residual = self.get(name)
+        if residual is None:
+            residual = self[name] = torch.zeros_like(gradient)
+        elif residual.device != gradient.device:
+            residual = self[name] = residual.to(gradient.device)
+        return residual
+
+    def add_to(self, gradients: Gradients) -> None:
+        for name, tensor in zip(gradients.names, gradients.tensors, strict=True):
+            if name in self:
+                tensor.add_(self.like(name, tensor))
+
+
+def all_finite(tensors: list[torch.Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors)

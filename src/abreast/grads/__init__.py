@@ -1,0 +1,1 @@
+"""Summing gradients over workers, and what has to happen around that."""

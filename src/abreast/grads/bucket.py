@@ -1,0 +1,90 @@
+"""One flat buffer that holds the gradients of several parameters."""
+
+import torch
+
+from abreast import _torch, layout
+from abreast.comm import Transport
+from abreast.compression import Gradients
+from abreast.errors import AbreastError
+
+TAIL = 8  # spare elements at the end, in which a step's header can ride
+
+
+class Bucket:
+    def __init__(
+        self,
+        number: int,
+        parameters: dict[int, torch.Tensor],
+        names: list[str],
+        transport: Transport,
+        alignment: int,
+    ) -> None:
+        self.number = number
+        self.parameters = parameters
+        first = next(iter(parameters.values()))
+        *starts, end = layout.offsets([p.numel() for p in parameters.values()], alignment)
+        self.whole = transport.empty(end + TAIL, first.dtype, first.device).zero_()
+        self.flat, self.tail = self.whole[:end], self.whole[end:]
+        self.views = {
+            index: self.flat[start:].as_strided(parameter.shape, _torch.dense_strides(parameter))
+            for (index, parameter), start in zip(parameters.items(), starts, strict=True)
+        }
+        self.gradients = Gradients(
+            names=[names[index] for index in parameters],
+            parameters=list(parameters.values()),
+            tensors=list(self.views.values()),
+            flat=self.flat,
+        )
+        ends = [start + p.numel() for start, p in zip(starts, parameters.values(), strict=True)]
+        gaps = [i for stop, start in zip(ends, [*starts[1:], end], strict=True) for i in range(stop, start)]
+        self._gaps = torch.tensor(gaps, dtype=torch.int64, device=first.device)
+        self.held = False  # a gradient once came after the launch, so wait for the end of backward
+        # The state of the current backward pass:
+        self.fresh: list[int] = []  # gradients that wait in `.grad` to be packed
+        self.missing = 0
+        self.claimed = False
+        self.launched = False
+
+    def reset(self) -> None:
+        self.fresh = []
+        self.missing = len(self.views) + self.held
+        self.claimed = self.launched = False
+
+    def claim(self, carry: dict[int, torch.Tensor]) -> None:
+        """Before the first write of a pass: move earlier gradients that live here out of the way."""
+        if self.claimed:
+            return
+        self.claimed = True
+        first = self.gradients.parameters[0]
+        if first.dtype != self.flat.dtype or first.device != self.flat.device:
+            raise AbreastError(
+                f"{self.gradients.names[0]} became {first.dtype} on {first.device} after training began; "
+                "cast and move the model before preparing it"
+            )
+        for index, view in self.views.items() if carry else ():
+            if index in carry and not carry[index].is_sparse and carry[index].data_ptr() == view.data_ptr():
+                carry[index] = view.clone()
+
+    def pack(self, gradients: dict[int, torch.Tensor], scale: float, filled: set[int]) -> None:
+        """Add scaled gradients to their views. Views that are not `filled` are overwritten."""
+        new = [index for index in gradients if index not in filled]
+        if len(new) < len(gradients):
+            again = [index for index in gradients if index in filled]
+            _torch.foreach_add_([self.views[i] for i in again], [gradients[i] for i in again], alpha=scale)
+        if len(new) == 1:
+            torch.mul(gradients[new[0]], scale, out=self.views[new[0]])
+        elif new:
+            views = [self.views[index] for index in new]
+            _torch.foreach_copy_(views, [gradients[index] for index in new])
+            if scale != 1:
+                _torch.foreach_mul_([self.flat] if len(new) == len(self.views) else views, scale)
+        filled.update(new)
+
+    def zero_unfilled(self, filled: set[int]) -> None:
+        if not filled.issuperset(self.views):
+            for index in self.views.keys() - filled:
+                self.views[index].zero_()
+
+    def zero_gaps(self) -> None:
+        """A compressor may leave anything in the padding between tensors, and must not meet it again."""
+        self.flat.index_fill_(0, self._gaps, 0)

@@ -1,0 +1,1 @@
+"""The update: guarding and counting `optimizer.step`, sharding it, and clipping before it."""

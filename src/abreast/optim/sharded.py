@@ -1,0 +1,177 @@
+"""An optimizer step in which each worker updates, and keeps state for, only its part.
+
+Between steps nothing is partial but `optimizer.state`: every worker has whole gradients and whole
+weights of its own, so code that reads or edits them works as in one process.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from abreast import _torch
+from abreast.comm.replicate import replicate
+from abreast.comm.team import Replies, Team
+from abreast.errors import AbreastError
+from abreast.optim import partition
+
+# Exact classes: a subclass may well look at a whole tensor.
+_ELEMENT_WISE = {
+    getattr(torch.optim, name)
+    for name in "SGD Adam AdamW Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop".split()  # noqa: SIM905
+}
+# These couple all parameters, through a line search, a global norm or a global step size.
+_COUPLED = ("LBFGS", "SAM", "Prodigy", "DAdapt", "DoG", "ZeroRedundancyOptimizer")
+
+
+@dataclass
+class Shard:
+    parameter: torch.Tensor
+    home: torch.Tensor  # the parameter's memory, inside a flat buffer
+    spans: dict[int, tuple[int, int]]  # by owner; elements count in the order of memory
+    piece: torch.Tensor | None  # what this worker's optimizer sees: the parameter, a slice, or nothing
+
+
+def check_shardable(optimizer: torch.optim.Optimizer) -> None:
+    if any(kind.__name__.startswith(_COUPLED) for kind in type(optimizer).__mro__):
+        raise AbreastError(
+            f"{type(optimizer).__name__} couples all parameters, so it cannot be split over workers; "
+            "use shard_optimizer=False"
+        )
+
+
+class ShardedStep:
+    """Parameters are shared out when they first have a gradient, so frozen ones cost nothing."""
+
+    def __init__(self, team: Team, optimizer: torch.optim.Optimizer, number: int) -> None:
+        self.shards: dict[int, Shard] = {}  # by the id of the parameter
+        self._team = team
+        self._optimizer = optimizer
+        self._call = f"optimizer.step (optimizer {number})"
+        self._flats: list[tuple[torch.Tensor, list[int]]] = []
+        optimizer.register_state_dict_pre_hook(_refuse_state_dict)
+        optimizer.register_load_state_dict_post_hook(lambda _: self.cut_state())
+        self.cut_state()
+
+    def __call__(self, step: Callable[[], Any]) -> Any:
+        with _torch.step_hooks_outside(self._optimizer):
+            replies = self._team.exchange(self._call)
+            if len(replies) < self._team.size:
+                self._brief_dry_workers(min(replies))
+            return self._step(step)
+
+    def serve(self, call: str, replies: Replies, step: Callable[[], Any]) -> None:
+        if call == self._call:
+            self._brief_dry_workers(min(replies))
+            with _torch.step_hooks_outside(self._optimizer, run=False):
+                self._step(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a dry worker falls behind on. It has kept its part of the state up to date."""
+        groups = self._optimizer.param_groups
+        return {"groups": [{key: value for key, value in g.items() if key != "params"} for g in groups]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for group, settings in zip(self._optimizer.param_groups, state["groups"], strict=True):
+            group.update(settings)
+
+    def cut_state(self) -> None:
+        """The optimizer holds whole state: keep this worker's part of it."""
+        state = self._optimizer.state
+        self._assign([p for p in self._parameters() if state.get(p) and id(p) not in self.shards])
+        for shard in self.shards.values():
+            whole = state.pop(shard.parameter, None)
+            if whole and shard.piece is not None:
+                state[shard.parameter] = {key: self._cut(shard, value) for key, value in whole.items()}
+
+    def _cut(self, shard: Shard, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or len(shard.spans) == 1 or value.ndim == 0:
+            return value
+        return in_memory_order(value, shard.home)[slice(*shard.spans[self._team.rank])].clone()
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+
+    def _assign(self, parameters: list[torch.Tensor]) -> None:
+        kinds = defaultdict(list)
+        for parameter in parameters:
+            sparse = parameter.grad is not None and parameter.grad.is_sparse
+            kinds[parameter.dtype, type(self._optimizer) in _ELEMENT_WISE and not sparse].append(parameter)
+        for (dtype, can_cut), members in kinds.items():
+            divide = partition.slices if can_cut else partition.whole_tensors
+            parts = divide([parameter.numel() for parameter in members], self._team.size)
+            flat = self._team.data.empty(sum(parts.sizes), dtype, self._team.device)
+            self._flats.append((flat, parts.sizes))
+            for index, parameter in enumerate(members):
+                home = _torch.alias(flat, parts.starts[index], parameter)
+                spans = parts.spans(index, parameter.numel())
+                piece = parameter if self._team.rank in spans else None
+                if piece is not None and len(spans) > 1:
+                    piece = in_memory_order(home, home)[slice(*spans[self._team.rank])]
+                self.shards[id(parameter)] = Shard(parameter, home, spans, piece)
+                _move_home(parameter, home)
+
+    def _step(self, step: Callable[[], Any]) -> Any:
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        originals = [group["params"] for group in groups]
+        active = [[p for p in parameters if p.grad is not None] for parameters in originals]
+        self._assign([p for parameters in active for p in parameters if id(p) not in self.shards])
+        for shard in self.shards.values():
+            if shard.parameter.data_ptr() != shard.home.data_ptr():  # `p.data = ...` moved it
+                _move_home(shard.parameter, shard.home)
+        cut: list[Shard] = []
+        try:
+            for group, parameters in zip(groups, active, strict=True):
+                shards = [shard for p in parameters if (shard := self.shards[id(p)]).piece is not None]
+                group["params"] = [shard.piece for shard in shards]
+                cut += [shard for shard in shards if shard.piece is not shard.parameter]
+            for shard in cut:
+                assert shard.piece is not None and shard.parameter.grad is not None
+                gradient = in_memory_order(shard.parameter.grad.to_dense(), shard.home)
+                shard.piece.grad = gradient[slice(*shard.spans[self._team.rank])]
+                state[shard.piece] = state[shard.parameter]
+            result = step()
+        finally:
+            for group, parameters in zip(groups, originals, strict=True):
+                group["params"] = parameters
+            for shard in cut:
+                state.pop(shard.piece, None)  # type: ignore[arg-type]
+        for wait in [self._team.data.all_gather(flat, sizes) for flat, sizes in self._flats]:
+            wait()
+        for parameters in active:
+            torch.autograd.graph.increment_version(parameters)
+        return result
+
+    def _brief_dry_workers(self, source: int) -> None:
+        """They have not seen what the loop did to gradients, weights and learning rates."""
+        parameters = self._parameters()
+        brief = (self.state_dict(), [parameter.grad for parameter in parameters])
+        settings, gradients = replicate(self._team, "join (optimizer.step)", brief, source)
+        self._team.broadcast(parameters, source)
+        if self._team.rank != source:
+            self.load_state_dict(settings)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+
+
+def in_memory_order(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements, flat, in the order in which those of the gapless `like` lie in memory."""
+    if tensor.stride() != like.stride():
+        tensor = torch.empty_strided(
+            like.shape, like.stride(), dtype=tensor.dtype, device=tensor.device
+        ).copy_(tensor)
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _move_home(parameter: torch.Tensor, home: torch.Tensor) -> None:
+    home.copy_(parameter.detach())
+    parameter.data = home
+
+
+def _refuse_state_dict(_: torch.optim.Optimizer) -> None:
+    raise AbreastError(
+        "with shard_optimizer=True this worker holds only a part of the optimizer's state; "
+        "use run.save, which writes the whole"
+    )

@@ -1,0 +1,114 @@
+"""What happens around `optimizer.step()` of a prepared optimizer."""
+
+import functools
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from abreast import _torch
+from abreast.comm.team import Replies, Team
+from abreast.errors import AbreastError
+from abreast.optim.sharded import ShardedStep, check_shardable
+
+
+@dataclass(eq=False)
+class Prepared:
+    optimizer: torch.optim.Optimizer
+    step: Callable[..., Any]  # the optimizer's own
+    sharded: ShardedStep | None
+
+
+class Updates:
+    """The prepared optimizers of a run, and the count of updates.
+
+    `allow` is asked before each step, and may raise or veto it. `pool` turns the loss that a closure
+    returns into the global one, so that a line search goes the same way on every worker.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        shard: bool,
+        allow: Callable[[torch.optim.Optimizer], bool],
+        pool: Callable[[Any], Any],
+    ) -> None:
+        self.prepared: list[Prepared] = []
+        self.count = 0
+        self._team = team
+        self._shard = shard
+        self._allow = allow
+        self._pool = pool
+        self._stepped: set[int] = set()  # the optimizers that have had their part in this update
+
+    def check(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._shard:
+            check_shardable(optimizer)
+        earlier = getattr(optimizer.step, "abreast", None)
+        if earlier is not None and earlier.sharded is not None and earlier not in self.prepared:
+            raise AbreastError("another Run has sharded this optimizer; make a new one, and use run.load")
+
+    def add(self, optimizer: torch.optim.Optimizer) -> None:
+        if any(entry.optimizer is optimizer for entry in self.prepared):
+            return
+        earlier = getattr(optimizer.step, "abreast", None)
+        for parameter, state in optimizer.state.items():  # made before the model moved
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and key != "step":
+                    state[key] = value.to(parameter.device)
+        shard = self._shard and self._team.size > 1
+        entry = Prepared(
+            optimizer,
+            optimizer.step if earlier is None else earlier.step,
+            ShardedStep(self._team, optimizer, len(self.prepared)) if shard else None,
+        )
+        self.prepared.append(entry)
+
+        @functools.wraps(entry.step)
+        def step(_: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return self._step(entry, *args, **kwargs)
+
+        step.abreast = entry  # type: ignore[attr-defined]
+        del step.__wrapped__  # it is bound, and would give the wrong signature
+        optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
+
+    def new_turn(self) -> None:
+        self._stepped.clear()
+
+    def serve(self, call: str, replies: Replies) -> None:
+        for entry in self.prepared:
+            if entry.sharded is not None:
+                entry.sharded.serve(call, replies, entry.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        self._stepped.clear()
+
+    def _step(self, entry: Prepared, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        optimizer, loss = entry.optimizer, None
+        if closure is not None and (entry.sharded or type(optimizer).__name__ in _ONE_EVALUATION):
+            with torch.enable_grad():
+                loss, closure = self._pool(closure()), None
+        if not self._allow(optimizer):
+            _torch.note_step_called(optimizer)
+            return loss
+        if entry.sharded is not None:
+            result = entry.sharded(functools.partial(entry.step, **kwargs))
+        elif closure is None:
+            result = entry.step(**kwargs)
+        else:
+            result = entry.step(lambda: self._pool(closure()), **kwargs)
+        if not self._stepped or id(optimizer) in self._stepped:
+            self.count += 1
+            self._stepped.clear()
+        self._stepped.add(id(optimizer))
+        return result if loss is None else loss
+
+
+# torch's own optimizers call their closure once, first. Doing that here lets an overflow veto the step.
+_ONE_EVALUATION = set(torch.optim.__all__) - {"LBFGS"}
