@@ -1,0 +1,1 @@
+"""Saving a run and continuing it, on any number of workers. docs/checkpoints.md gives the format."""

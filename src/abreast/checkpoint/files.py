@@ -1,0 +1,100 @@
+"""Writing one file durably, with its checksum."""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abreast.checkpoint.tree import Deferred, Tensors
+from abreast.comm.base import as_bytes
+from abreast.errors import CheckpointError
+
+_CHUNK = 1 << 23
+_SMALL = 1 << 16
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def write(path: Path, chunks: Iterable[Any]) -> dict[str, Any]:
+    """Returns the file's entry for the manifest. A second thread sums while this one writes."""
+    checksum = 0
+    with open(path, "xb") as file, ThreadPoolExecutor(1) as summer:
+        for chunk in chunks:
+            future = summer.submit(zlib.crc32, chunk, checksum) if len(chunk) > _SMALL else None
+            file.write(chunk)
+            checksum = zlib.crc32(chunk, checksum) if future is None else future.result()
+        file.flush()
+        os.fsync(file.fileno())
+        return {"bytes": file.tell(), "crc32": checksum}
+
+
+def checksum_of(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def in_file_order(tensors: Tensors) -> Tensors:
+    """Wide types first, which keeps every tensor aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def safetensors_header(tensors: Tensors) -> bytes:
+    """The safetensors library writes only tensors that all exist at once; ours come one by one."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _DTYPES:
+            raise CheckpointError(f"cannot save {name}: safetensors has no {tensor.dtype}; convert it")
+        end = offset + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[name] = {
+            "dtype": _DTYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [offset, end],
+        }
+        offset = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def safetensors_chunks(header: bytes, values: Iterator[torch.Tensor]) -> Iterator[Any]:
+    yield header
+    for tensor in values:
+        for chunk in as_bytes(tensor.detach().contiguous()).split(_CHUNK):
+            yield chunk.cpu().numpy().data
+
+
+def fetch_all(tensors: Tensors) -> Iterator[torch.Tensor]:
+    return (value.fetch() if isinstance(value, Deferred) else value for value in tensors.values())

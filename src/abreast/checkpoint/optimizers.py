@@ -1,0 +1,132 @@
+"""Optimizer state, whole and keyed by parameter name, however it is sharded."""
+
+import functools
+from typing import Any
+
+import torch
+
+from abreast.checkpoint.tree import Deferred
+from abreast.comm import Team
+from abreast.errors import CheckpointError
+from abreast.nested import map_leaves, map_tensors
+from abreast.optim.sharded import Shard
+from abreast.optim.updates import Prepared
+
+Names = dict[int, str]  # by the id of the parameter
+
+
+def collect(entry: Prepared, names: Names, team: Team) -> dict[str, Any]:
+    optimizer = entry.optimizer
+    members = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    if entry.sharded is None:
+        # Through state_dict, which a subclass may extend. It numbers the parameters in order.
+        saved = dict(optimizer.state_dict())
+        in_order = [name for group in members for name in group]
+        groups = saved.pop("param_groups")
+        state = {
+            in_order[key] if isinstance(key, int) else key: own for key, own in saved.pop("state").items()
+        }
+    else:
+        saved, groups = {}, optimizer.param_groups
+        state = _gather(optimizer, list(entry.sharded.shards.values()), names, team)
+    return {
+        "class": type(optimizer).__name__,
+        "groups": [{**group, "params": own} for group, own in zip(groups, members, strict=True)],
+        "state": state,
+        "extra": saved,
+    }
+
+
+def check(entry: Prepared, names: Names, saved: dict[str, Any]) -> None:
+    optimizer = entry.optimizer
+    if saved["class"] != type(optimizer).__name__:
+        raise CheckpointError(
+            f"its optimizer is {saved['class']}, and this run's is {type(optimizer).__name__}"
+        )
+    if len(saved["groups"]) != len(optimizer.param_groups):
+        raise CheckpointError(
+            f"its optimizer has {len(saved['groups'])} parameter groups, and this run's has "
+            f"{len(optimizer.param_groups)}"
+        )
+    for number, (group, old) in enumerate(zip(optimizer.param_groups, saved["groups"], strict=True)):
+        if odd := {names[id(parameter)] for parameter in group["params"]} ^ set(old["params"]):
+            raise CheckpointError(f"{min(odd)} is in parameter group {number} of only one of the optimizers")
+
+
+def restore(entry: Prepared, names: Names, saved: dict[str, Any]) -> None:
+    optimizer = entry.optimizer
+    members = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+    numbers = {name: number for number, name in enumerate(name for group in members for name in group)}
+    groups = [
+        {**old, "params": [numbers[name] for name in own]}
+        for old, own in zip(saved["groups"], members, strict=True)
+    ]
+    state = {numbers.get(name, name): own for name, own in saved["state"].items()}
+    optimizer.load_state_dict({**saved["extra"], "state": state, "param_groups": groups})
+    # Only now, when a sharded optimizer has dropped what it does not own, copy out of the file.
+    for parameter, own in optimizer.state.items():
+        optimizer.state[parameter] = map_tensors(functools.partial(_own_copy, parameter), own)
+
+
+def _own_copy(parameter: Any, value: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers need state with the memory format of its parameter, which files do not keep."""
+    if isinstance(parameter, torch.Tensor) and value.shape == parameter.shape and not value.is_sparse:
+        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+    return value.clone()
+
+
+def _gather(
+    optimizer: torch.optim.Optimizer, shards: list[Shard], names: Names, team: Team
+) -> dict[str, Any]:
+    """Small values travel at once. Each large tensor is fetched when it is written."""
+    local: list[torch.Tensor] = []
+
+    def outline(tensor: torch.Tensor) -> Any:
+        if tensor.ndim == 0 or tensor.is_sparse:
+            return tensor
+        local.append(tensor)
+        return _Held(len(local) - 1, tensor.dtype, tuple(tensor.shape))
+
+    own = {names[id(s.parameter)]: map_tensors(outline, optimizer.state.get(s.parameter, {})) for s in shards}
+    outlines = team.exchange("save (optimizer)", own)
+
+    def defer(shard: Shard, held: dict[int, Any]) -> Any:
+        first = held[min(held)]
+        if not isinstance(first, _Held):
+            return first
+        shape = first.shape if len(held) == 1 else tuple(shard.parameter.shape)
+
+        def fetch() -> torch.Tensor:
+            sizes = [torch.Size(held[rank].shape).numel() if rank in held else 0 for rank in range(team.size)]
+            sizes = [size * (team.rank == 0) for size in sizes]
+            whole = torch.empty(sum(sizes), dtype=first.dtype, device=team.device)
+            outgoing = [whole[:0]] * team.size
+            if team.rank in held:
+                outgoing[0] = local[held[team.rank].number].reshape(-1).to(team.device)
+            team.data.all_to_all(whole.split(sizes), outgoing)()
+            cut = len(held) > 1 and team.rank == 0
+            return whole.as_strided(shape, shard.home.stride()) if cut else whole
+
+        return Deferred(first.dtype, shape, fetch)
+
+    state = {}
+    for shard in shards:
+        name = names[id(shard.parameter)]
+        parts = {rank: outlines[rank][name] for rank in shard.spans}
+        owner = min(parts)
+        if len(parts) == 1:
+            state[name] = map_leaves(lambda leaf: defer(shard, {owner: leaf}), parts[owner])  # noqa: B023
+        else:
+            state[name] = {
+                key: defer(shard, {r: part[key] for r, part in parts.items()}) for key in parts[owner]
+            }
+    return {name: own for name, own in state.items() if own}
+
+
+class _Held:
+    """A tensor that stays on its worker for now."""
+
+    def __init__(self, number: int, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        self.number = number
+        self.dtype = dtype
+        self.shape = shape

@@ -1,0 +1,106 @@
+"""Nested state as JSON plus named tensors. Nothing here can run code when it is read."""
+
+import base64
+import collections
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.errors import CheckpointError
+
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"dict": dict, "Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+
+
+class Deferred:
+    """A tensor that the workers put together only when it is its turn to be written.
+
+    Every worker calls `fetch`; its result counts on worker 0.
+    """
+
+    def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], fetch: Callable[[], torch.Tensor]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.fetch = fetch
+
+
+Tensors = dict[str, torch.Tensor | Deferred]
+
+
+def encode(value: Any, path: str, tensors: Tensors) -> Any:
+    """JSON for a value. Its tensors are added to `tensors`, named after their place in it."""
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
+        return {tag: encode(torch.from_numpy(np.array(value)), path, tensors)}
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        value = value.coalesce()
+        return {"$sparse": encode([value.indices(), value.values(), list(value.shape)], path, tensors)}
+    if isinstance(value, torch.Tensor) and value.is_complex():
+        return {"$complex": encode(torch.view_as_real(value.resolve_conj()), path, tensors)}
+    if isinstance(value, Deferred) and value.dtype.is_complex:
+        pairs = Deferred(value.dtype.to_real(), (*value.shape, 2), value.fetch)  # the same bytes
+        return {"$complex": encode(pairs, path, tensors)}
+    if isinstance(value, (torch.Tensor, Deferred)):
+        while path in tensors:
+            path += "'"
+        tensors[path] = value
+        return {"$tensor": path}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, Mapping):
+        kind = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
+        if kind == "dict" and all(type(key) is str and not key.startswith("$") for key in value):
+            return {key: encode(item, f"{path}/{key}", tensors) for key, item in value.items()}
+        items = [[encode(k, path, tensors), encode(v, f"{path}/{k}", tensors)] for k, v in value.items()]
+        return {f"${kind}": items}
+    if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
+        items = [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+        if isinstance(value, collections.deque):
+            return {"$deque": [items, value.maxlen]}
+        return next(({f"${n}": items} for n, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
+    if isinstance(value, bytes):
+        return {"$bytes": base64.b64encode(value).decode()}
+    if isinstance(value, range):
+        return {"$range": [value.start, value.stop, value.step]}
+    if isinstance(value, torch.dtype):
+        return {"$dtype": str(value).removeprefix("torch.")}
+    if isinstance(value, PurePath):
+        return {"$path": str(value)}
+    raise CheckpointError(
+        f"cannot save {path}: it is a {type(value).__name__}, and checkpoints hold no pickles; "
+        "have state_dict return tensors, arrays, numbers, strings and containers of those"
+    )
+
+
+def decode(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    if isinstance(node, list):
+        return [decode(item, tensor) for item in node]
+    if not isinstance(node, dict):
+        return node
+    tag = next(iter(node), "")
+    if not tag.startswith("$"):
+        return {key: decode(item, tensor) for key, item in node.items()}
+    readers: dict[str, Callable[[Any], Any]] = {
+        "tensor": tensor,
+        "array": lambda content: content.numpy().copy(),
+        "scalar": lambda content: content.numpy()[()],
+        "sparse": lambda content: torch.sparse_coo_tensor(*content, check_invariants=True),
+        "complex": torch.view_as_complex,
+        "float": float,
+        "deque": lambda content: collections.deque(*content),
+        "bytes": base64.b64decode,
+        "range": lambda content: range(*content),
+        "dtype": lambda name: {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}[
+            f"torch.{name}"
+        ],
+        "path": Path,
+        **_COLLECTIONS,
+    }
+    content = decode(node[tag], tensor)
+    return _MAPPINGS[tag[1:]](dict(content)) if tag[1:] in _MAPPINGS else readers[tag[1:]](content)

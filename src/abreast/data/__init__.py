@@ -1,0 +1,1 @@
+"""Giving each worker its share of every batch, and putting results back together."""

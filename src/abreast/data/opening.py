@@ -1,0 +1,64 @@
+"""From the user's loader and options to a source."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from abreast.comm import Team
+from abreast.data.indexed import Indexed
+from abreast.data.plan import Plan
+from abreast.data.source import Source, sampler_chain, unchanged
+from abreast.data.streams import Iterated, Streamed
+from abreast.errors import check_choice
+
+
+def open_source(loader: Any, split: str, tail: str, team: Team, rank: int, size: int, seed: int) -> Source:
+    """`rank` and `size` count the workers that get different samples."""
+    check_choice("split", split, ("samples", "batches", "none"))
+    check_choice("tail", tail, ("exact", "pad", "ragged"))
+    is_dataset = isinstance(loader, data.Dataset) and not isinstance(loader, data.IterableDataset)
+    if is_dataset or not isinstance(loader, Iterable) or isinstance(loader, (str, Mapping, torch.Tensor)):
+        raise TypeError(f"cannot prepare a {type(loader).__name__} as a loader; put the data in a DataLoader")
+    if _already_split(loader, size):
+        split = "none"
+    if not isinstance(loader, data.DataLoader) or type(loader).__iter__ is not data.DataLoader.__iter__:
+        what = f"a {type(loader).__name__}"
+        loader = data.DataLoader(Iterated(loader), batch_size=None, collate_fn=unchanged)
+    else:
+        what = "a loader with batch_size=None"
+    if loader.batch_sampler is None and split == "samples":
+        raise ValueError(
+            f"{what} makes its own batches, which cannot be cut into samples; use "
+            'run.prepare_loader(loader, split="batches"), or split="none" if it is already split'
+        )
+    if not getattr(loader, "in_order", True):
+        raise ValueError("in_order=False gives another order in every run; leave it out")
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    plan = Plan(split, tail, rank, size, batch_size if isinstance(batch_size, int) else None)
+    kind = Streamed if isinstance(loader.dataset, data.IterableDataset) else Indexed
+    return kind(loader, plan, team, seed)
+
+
+def _already_split(loader: Any, size: int) -> bool:
+    if not isinstance(loader, data.DataLoader):
+        return False
+    if getattr(loader.dataset, "_distributed", None) is not None:  # datasets' split_dataset_by_node
+        return True
+    for sampler in sampler_chain(loader):
+        if isinstance(sampler, data.DistributedSampler) and (sampler.num_replicas > 1 or size == 1):
+            if sampler.num_replicas != size:
+                raise ValueError(
+                    f"the DistributedSampler has num_replicas={sampler.num_replicas}, but {size} workers "
+                    "get different samples; remove it, and the loader is split for you"
+                )
+            if (extra := sampler.total_size - len(sampler.dataset)) > 0:  # type: ignore[arg-type]
+                warnings.warn(
+                    f"the DistributedSampler pads each epoch by repeating {extra} sample(s), which are "
+                    "trained on and scored twice; remove it, and the loader is split exactly",
+                    stacklevel=6,
+                )
+            return True
+    return False

@@ -1,0 +1,190 @@
+"""Iterable data. Where it is to be split, every worker reads all of it and collates its own part."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from abreast import rng
+from abreast.comm import Team, messages
+from abreast.data import plan as planning
+from abreast.data.plan import Piece, Plan, Share
+from abreast.data.source import Source, Trace, set_dataset_epoch
+from abreast.data.turn import Turn, make_turn
+
+
+class Iterated(data.IterableDataset[Any]):
+    """Any iterable of batches, as a data set."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)  # type: ignore[arg-type]
+
+    def set_epoch(self, epoch: int) -> None:
+        set_dataset_epoch(self.batches, epoch)
+
+
+class Streamed(Source):
+    def __init__(self, loader: data.DataLoader[Any], plan: Plan, team: Team, seed: int) -> None:
+        super().__init__(loader, plan, team, seed)
+        self.samplers = []
+        self.find_generators([self.dataset, getattr(self.dataset, "batches", None)])
+        self._reader = _Reader(loader, plan)
+        self._stateful = not loader.num_workers and plan.tail != "pad" and _resumes_exactly(self.dataset)
+        self._may_be_spent = False
+
+    def must_agree(self, micro: int | None) -> bool:
+        return True
+
+    def state_dict(self, trace: Trace | None, up_to_date: bool) -> dict[str, Any]:
+        state = super().state_dict(trace, up_to_date)
+        if trace:
+            direct = self._stateful and up_to_date
+            state["trace"].update(direct=direct, dice=trace["dice"].state if direct else None)
+            if not direct:
+                return state | {"stream": trace["stream"]}
+        return state | {"stream": self.dataset.state_dict() if self._stateful else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._stateful and state["stream"] is not None:
+            self.dataset.load_state_dict(state["stream"])
+            self._may_be_spent = True
+
+    def turns(
+        self, epoch: int, skip: int, micro: int | None, trace: Trace, resumed: Trace | None
+    ) -> Iterator[Turn]:
+        direct = bool(resumed and resumed["direct"] and self._stateful)
+        if resumed and not direct:
+            self.set_generator_states(resumed["start"])
+        dice = rng.Stream(self.order_seed(epoch), resumed["dice"] if resumed and direct else None)
+        trace.update(start=self.generator_states(), ended=False, dice=dice)
+        trace["stream"] = copy.deepcopy(self.dataset.state_dict()) if self._stateful else None
+        if resumed and direct:
+            trace.update(start=resumed["start"], stream=resumed["stream"], ended=resumed["ended"])
+        if self.loader.num_workers:
+            yield from self._turns_through_workers(epoch, skip, micro)
+            return
+        if not direct:
+            self.draw_base_seed(epoch)
+        batches = self._read(dice, trace, direct)
+        # A stream that knows its own place needs no replay, but the count goes on from `skip`.
+        offset = skip if direct else 0
+        for share in planning.shares(batches, self.plan, skip - offset):
+            yield self._collate(share._replace(position=share.position + offset), epoch, micro)
+
+    def _read(self, dice: rng.Stream, trace: Trace, direct: bool) -> Iterator[list[Any]]:
+        """The stream draws from `dice`, so that it shuffles alike on all workers and in a replay."""
+        if trace["ended"]:
+            self._may_be_spent = True
+            return
+        retry, self._may_be_spent = self._may_be_spent and not direct, False
+        batches = self._reader.batches(trace)
+        with dice:
+            batch = next(batches, None)
+            if batch is None and retry:  # the state that it was given stood at the end of an epoch
+                trace["ended"] = False
+                batches = self._reader.batches(trace)
+                batch = next(batches, None)
+        while batch is not None:
+            yield batch
+            with dice:
+                batch = next(batches, None)
+
+    def _collate(self, share: Share, epoch: int, micro: int | None) -> Turn:
+        seed = rng.derive("load", self.seed, epoch, self.plan.rank, share.position)
+        pieces, loaded = self._reader.collate(share, micro, seed)
+        return make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
+
+    def _turns_through_workers(self, epoch: int, skip: int, micro: int | None) -> Iterator[Turn]:
+        seeds = self.own_generator if self.shared else None
+        seeds = seeds or torch.Generator().manual_seed(self.order_seed(epoch))
+        load_seed = rng.derive("load", self.seed, epoch, self.plan.rank)
+        self._reader.orders.numpy()[:] = (epoch, self.order_seed(epoch), load_seed, micro or 0)
+        items = self.through_workers(self._reader, None, seeds)
+        if not self._reader.collates:
+            for share in planning.shares(map(messages.decode, items), self.plan, skip):
+                yield self._collate(share, epoch, micro)
+            return
+        for position, (outline, sizes, loaded) in enumerate(itertools.islice(items, skip, None), skip + 1):
+            pieces = [Piece([None] * size, num_real, filler) for size, num_real, filler in sizes]
+            yield make_turn(
+                Share([], 0, [], outline[0], outline[1], position), pieces, loaded, self.whole, micro
+            )
+
+
+class _Reader(data.IterableDataset[Any]):
+    """Batches a stream as a plain DataLoader does, in this process or in each loader worker."""
+
+    def __init__(self, loader: data.DataLoader[Any], plan: Plan) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self._batch_size = loader.batch_size
+        self._drop_last = loader.drop_last
+        self._plan = plan
+        self._persistent = loader.persistent_workers
+        # Dealing and padding need the order in which the loader workers' batches interleave, so
+        # there they hand over raw samples.
+        self.collates = plan.split != "batches" and plan.tail != "pad"
+        # Epoch, order seed, load seed, micro-batch size. Shared, so that persistent workers see it.
+        self.orders = torch.zeros(4, dtype=torch.int64, device="cpu")
+        if loader.num_workers:
+            self.orders.share_memory_()
+
+    def batches(self, trace: Trace) -> Iterator[list[Any]]:
+        samples, size = iter(self._dataset), self._batch_size or 1
+        while not trace["ended"]:
+            batch = list(itertools.islice(samples, size))
+            trace["ended"] = len(batch) < size
+            if len(batch) == size or (batch and not self._drop_last):
+                yield batch
+
+    def collate(self, share: Share, micro: int | None, seed: int) -> tuple[list[Piece], list[Any]]:
+        whole = self._batch_size is None
+        pieces = planning.pieces(share, None if whole else micro, self._plan.tail)
+        with rng.Stream(seed):
+            return pieces, [self._collate(piece.items[0] if whole else piece.items) for piece in pieces]
+
+    def __iter__(self) -> Iterator[Any]:
+        """In a loader worker."""
+        epoch, order_seed, load_seed, micro = self.orders.tolist()
+        worker = data.get_worker_info()
+        assert worker is not None
+        set_dataset_epoch(self._dataset, epoch)
+        if self._persistent:  # torch seeds it only once, so a resumed run would shuffle otherwise
+            rng.seed_all(rng.derive(order_seed, worker.id))
+        batches = self.batches({"ended": False})
+        if not self.collates:
+            yield from map(messages.encode, batches)
+            return
+        for share in planning.shares(batches, self._plan):
+            pieces, loaded = self.collate(
+                share, micro or None, rng.derive(load_seed, worker.id, share.position)
+            )
+            yield (
+                (share.smallest, share.largest),
+                [(len(p.items), p.num_real, p.filler) for p in pieces],
+                loaded,
+            )
+
+
+def _resumes_exactly(dataset: Any) -> bool:
+    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+        return False
+    # The state of a Hugging Face stream leaves out what waits in its shuffle buffer.
+    stages: list[Any] = [getattr(dataset, "_ex_iterable", None)]
+    while stages:
+        stage = stages.pop()
+        if "BufferShuffled" in type(stage).__name__:
+            return False
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+        stages += getattr(stage, "ex_iterables", [])
+    return True

@@ -1,0 +1,84 @@
+"""Loaded data, with what the loop needs to know about it."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from abreast.data.plan import Piece, Share
+from abreast.errors import AbreastError
+from abreast.nested import children, leaves, map_leaves, rebuild
+
+
+@dataclass(slots=True)
+class Batch:
+    data: Any
+    size: int  # its samples, padding included
+    num_real: int  # these come first
+    filler: bool = False
+    filler_rows: int = 0  # in a whole share: those of its filler micro-batches, which come last
+
+    @property
+    def weight(self) -> int:
+        return 0 if self.filler else self.size
+
+    def kept(self) -> "Batch":
+        """Safe from a loop that pops keys or moves fields."""
+        return Batch(map_leaves(lambda leaf: leaf, self.data), self.size, self.num_real, self.filler)
+
+    def repeated(self, filler: bool) -> "Batch":
+        return Batch(copy.deepcopy(self.data), self.size, 0, filler)
+
+
+@dataclass(slots=True)
+class Turn:
+    batches: list[Batch]  # micro-batches; none if this worker sits the turn out
+    position: int
+    smallest: int  # of the workers' shares, as far as this worker knows
+    largest: int
+
+
+def make_turn(share: Share, pieces: list[Piece], loaded: list[Any], whole: bool, micro: int | None) -> Turn:
+    """With `whole`, the loader does no batching: each piece is one item that is a batch already."""
+    if not whole:
+        batches = [Batch(d, len(p.items), p.num_real, p.filler) for p, d in zip(pieces, loaded, strict=True)]
+        return Turn(batches, share.position, share.smallest, share.largest)
+    batches = []
+    for piece, data in zip(pieces, loaded, strict=True):
+        size = count_samples(data)
+        step = micro or max(size, 1)
+        for start in range(0, max(size, 1), step):
+            part = data if size <= step else _rows(data, size, slice(start, start + step))
+            rows = min(step, size - start)
+            batches.append(Batch(part, rows, rows * piece.num_real, piece.filler))
+    return Turn(batches, share.position, share.smallest, share.largest)
+
+
+def count_samples(batch: Any) -> int:
+    """Of a batch that we did not make: the length of its first array, or else of its first list."""
+    for leaf in leaves(batch):
+        if isinstance(leaf, (torch.Tensor, np.ndarray)) and leaf.ndim:
+            return len(leaf)
+    if isinstance(batch, list):
+        return len(batch)
+    lists = [item for item in (children(batch) or {}).values() if isinstance(item, (list, tuple))]
+    return len(lists[0]) if lists else len(batch) if isinstance(batch, tuple) else 1
+
+
+def _rows(value: Any, size: int, rows: slice) -> Any:
+    arrays = (torch.Tensor, np.ndarray)
+    if isinstance(value, arrays) and value.ndim:
+        if len(value) != size:
+            raise AbreastError(
+                f"cannot cut a ready-made batch into micro-batches: it has fields of {size} and of "
+                f"{len(value)} rows; let the DataLoader do the batching, or leave micro_batch_size out"
+            )
+        return value[rows]
+    if isinstance(value, (list, tuple)) and len(value) == size:
+        fields = any(isinstance(leaf, arrays) and leaf.ndim and len(leaf) == size for leaf in leaves(value))
+        if not fields:
+            return value[rows]
+    items = children(value)
+    return value if items is None else rebuild(value, {k: _rows(v, size, rows) for k, v in items.items()})

@@ -1,0 +1,1 @@
+"""Sequence parallelism: workers share each sequence, and swap length for heads around attention."""

@@ -1,0 +1,136 @@
+"""Sequence parallelism for unmodified `transformers` models.
+
+A batch from `split_sequence` carries its layout as a keyword, which models pass down to their
+attention function. Any other call, `generate` included, runs unsplit on each worker by itself.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from abreast.errors import AbreastError
+from abreast.sequence.attention import sequence_attention
+from abreast.sequence.split import LAYOUT
+
+_NAME = "abreast"
+_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_HEADS = ("ForCausalLM", "LMHeadModel", "Model")
+_PROBE = "probe"  # in place of a layout: every token attends to itself alone
+_PROBE_LENGTH = 7
+
+
+def adapt(root: torch.nn.Module) -> None:
+    models = [module for module in root.modules() if isinstance(module, transformers.PreTrainedModel)]
+    for model in models:
+        if (problem := _problem(model)) is not None:
+            raise _refusal(model, problem)
+    transformers.AttentionInterface.register(_NAME, _attention)
+    transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+    inner = {id(module) for model in models for module in model.modules() if module is not model}
+    for model in (model for model in models if id(model) not in inner):
+        before = model.config._attn_implementation
+        model.set_attn_implementation(_NAME)
+        routed = model.config._attn_implementation == _NAME
+        if (problem := _probe(model) if routed else "its attention cannot be replaced") is not None:
+            model.set_attn_implementation(before)
+            raise _refusal(model, problem)
+    for model in models:
+        model.register_forward_pre_hook(_check_layout_given, with_kwargs=True)
+
+
+def _refusal(model: Any, problem: str) -> AbreastError:
+    return AbreastError(f"{type(model).__name__} cannot be split exactly: {problem}; use sequence_parallel=1")
+
+
+def _problem(model: Any) -> str | None:
+    config = model.config
+    if config.model_type not in _FAMILIES:
+        mixers = (torch.nn.Conv1d, torch.nn.RNNBase)
+        found = [f"{name} ({type(m).__name__})" for name, m in model.named_modules() if isinstance(m, mixers)]
+        reason = f"{found[0]} mixes tokens outside attention, and " if found else ""
+        return f"{reason}the family {config.model_type!r} is not one of {', '.join(_FAMILIES)}"
+    stock = next(kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.")).__name__
+    if not stock.endswith(_HEADS) or "DoubleHeads" in stock:
+        return "only causal language models and their bases are served, not other heads"
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "")
+    if "dynamic" in rope or rope == "longrope":
+        return f"its {rope} RoPE depends on the length that a worker sees"
+    if getattr(config, "add_cross_attention", False) or not getattr(config, "is_causal", True):
+        return "its attention is not plain causal self-attention"
+    return None
+
+
+def _probe(model: Any) -> str | None:
+    """Cut attention off and change one token: any layer in which another token changes is a mixer."""
+    outputs: list[tuple[str, torch.Tensor]] = []
+
+    def record(name: str, module: torch.nn.Module, _: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(output, torch.Tensor) and output.shape[:2] == (2, _PROBE_LENGTH):
+            outputs.append((f"{name} ({type(module).__name__})", output.detach().float()))
+
+    modes = {module: module.training for module in model.modules()}
+    hooks = [
+        module.register_forward_hook(functools.partial(record, name))
+        for name, module in model.named_modules()
+    ]
+    changed = _PROBE_LENGTH // 2
+    ids = torch.zeros(2, _PROBE_LENGTH, dtype=torch.int64, device=model.device)
+    ids[1, changed] = 1
+    try:
+        with torch.no_grad():
+            model.eval()(input_ids=ids, use_cache=False, **{LAYOUT: _PROBE})
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for module, mode in modes.items():
+            module.training = mode
+    others = [position for position in range(_PROBE_LENGTH) if position != changed]
+    rounding = max(100 * torch.finfo(model.dtype).eps, 1e-5) if model.dtype.itemsize > 2 else 0.05
+    for name, output in outputs:
+        if (output[0, others] - output[1, others]).abs().max() > rounding * output.abs().max():
+            return f"{name} mixes tokens outside attention"
+    return None
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    layout = options.pop(LAYOUT, None)
+    if layout is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **options)  # type: ignore[no-any-return]
+    if layout is _PROBE:
+        return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous(), None
+    # `attention_mask` was made from this worker's part alone, and is of no use.
+    mask = layout.causal_mask(query, options.get("sliding_window"))
+    result = sequence_attention(
+        query,
+        key,
+        value,
+        group=layout.group,
+        is_causal=mask is None,
+        attn_mask=mask,
+        dropout_p=dropout,
+        scale=scaling,
+    )
+    return result.transpose(1, 2), None
+
+
+def _check_layout_given(model: torch.nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    ids = args[0] if args else options.get("input_ids")
+    if getattr(ids, "is_sequence_part", False) and not (LAYOUT in options and "position_ids" in options):
+        raise AbreastError(
+            f"{type(model).__name__} got a part of a sequence without the rest of its batch, and would "
+            "attend within that part alone; call it as model(**batch)"
+        )
