@@ -1,0 +1,1 @@
+"""Starting workers, on torch's elastic agent."""

@@ -1,0 +1,131 @@
+"""torch's elastic agent, made quick to stop, quiet, and private on one machine."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
+
+from abreast.launcher import failures, worker
+
+LOOPBACK = "127.0.0.1"
+_SETTLE_SECONDS = 0.3  # for the worker that caused a failure to leave its note
+_GRACE_SECONDS = 3.0  # between SIGTERM and SIGKILL, after a failure
+
+
+class LoopbackRendezvous(RendezvousHandler):
+    """For one machine: a new store for each attempt, on a free port that only this machine can reach."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._run_id = secrets.token_hex(8)
+        self._store: Any = None
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        if self._store is None or not self._port:
+            listener = socket.create_server((LOOPBACK, self._port), backlog=socket.SOMAXCONN)
+            port = listener.getsockname()[1]
+            self._store = dist.TCPStore(
+                LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            )
+        return RendezvousInfo(self._store, 0, 1, RendezvousStoreInfo(LOOPBACK, self._store.port))
+
+    def get_backend(self) -> str:
+        return "loopback"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        """Nobody else can join, so there is nothing to close."""
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def shutdown(self) -> bool:
+        return True
+
+
+class Agent(LocalElasticAgent):
+    def __init__(self, notes: Path, stop_seconds: float, **options: Any) -> None:
+        super().__init__(shutdown_timeout=int(_GRACE_SECONDS), **options)
+        self.failures: list[failures.Failure] = []
+        self.notes = notes
+        self._root = notes
+        self._stop_seconds = stop_seconds
+        self._deadline: float | None = None
+        self._processes: dict[int, Any] = {}  # by rank
+
+    def forward(self, number: int, _: Any = None) -> None:
+        """Pass a request to stop on to the workers, who may save first."""
+        self._remaining_restarts = 0
+        if not self._processes:
+            raise SystemExit(128 + number)
+        if number == signal.SIGTERM and self._deadline is None:
+            self._deadline = time.monotonic() + self._stop_seconds
+        for process in self._processes.values():
+            process.send_signal(number)
+
+    def sweep(self, number: int = signal.SIGKILL) -> None:
+        """Signal each worker's process group, which holds its loader workers even after its death."""
+        for process in self._processes.values():
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is gone
+                os.killpg(process.pid, number)
+
+    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        if self.failures:
+            print(
+                failures.describe(self.failures), "abreast: restarting", sep="\n", file=sys.stderr, flush=True
+            )
+        self.failures, self.notes = [], self._root / secrets.token_hex(4)
+        self.notes.mkdir()
+        os.environ.update({worker.NOTES: str(self.notes), worker.PARENT: str(os.getpid())})
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        handlers = self._pcontext.subprocess_handlers  # type: ignore[union-attr]
+        self._processes = {w.global_rank: handlers[w.local_rank].proc for w in worker_group.workers}
+        return pids
+
+    def _monitor_workers(self, worker_group: Any) -> Any:
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            self.sweep()
+        if any(self._exit_codes().values()) or any(self.notes.glob("*.json")):
+            self._wait(_SETTLE_SECONDS)
+            self.failures = failures.collect(self.notes, self._exit_codes())
+            noted = {failure.rank for failure in self.failures}
+            for rank, process in self._processes.items():
+                if rank not in noted:  # the others are already on their way out
+                    process.terminate()
+            self._wait(_GRACE_SECONDS)
+            self.sweep()
+            self._wait(_GRACE_SECONDS)
+        result = super()._monitor_workers(worker_group)
+        if result.is_failed() and not self.failures:  # it happened just now
+            codes = {rank: code for rank, code in self._exit_codes().items() if code != -signal.SIGTERM}
+            self.failures = failures.collect(self.notes, codes) or failures.collect(
+                self.notes, self._exit_codes()
+            )
+            self.sweep()
+        return result
+
+    def _exit_codes(self) -> dict[int, int]:
+        return {rank: p.returncode for rank, p in self._processes.items() if p.poll() is not None}
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while len(self._exit_codes()) < len(self._processes) and time.monotonic() < deadline:
+            time.sleep(0.02)

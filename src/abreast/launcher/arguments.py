@@ -1,0 +1,99 @@
+"""The flags of `abreast launch`: torchrun's, plus ours and those of `accelerate launch`."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+from torch.distributed.run import get_args_parser
+
+_OWN = "abreast launch"
+_REFUSED = ("use_deepspeed", "use_fsdp", "use_megatron_lm", "tpu", "config_file")
+
+
+def fail(program: str, message: str) -> NoReturn:
+    """One line, and argparse's exit code."""
+    sys.stderr.write(f"{program}: {message}\n")
+    raise SystemExit(2)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count; use a whole number of at least 1")
+    return int(text)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = get_args_parser()
+    parser.prog, parser.allow_abbrev = _OWN, False
+    parser.usage = "%(prog)s [-n N] [options] script.py [args ...]"
+    parser.description = "Run a script on several workers. All of torchrun's flags are accepted."
+    parser.error = lambda message: fail(_OWN, f"{message} (see `{_OWN} --help`)")  # type: ignore[method-assign]
+    add = parser.add_argument_group("Abreast's and Accelerate's flags").add_argument
+    add("-n", "--num-workers", type=count, help="workers on this machine; default: one per device, or 1")
+    add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
+    add(
+        "--mixed-precision", "--mixed_precision", choices=("no", "bf16", "fp16"), help="the default precision"
+    )
+    add("--num-processes", "--num_processes", type=count, help="workers on all machines together")
+    add("--num-machines", "--num_machines", dest="nnodes", default=argparse.SUPPRESS, help="as --nnodes")
+    add(
+        "--machine-rank",
+        "--machine_rank",
+        dest="node_rank",
+        type=int,
+        default=argparse.SUPPRESS,
+        help="as --node-rank",
+    )
+    add(
+        "--main-process-ip",
+        "--main_process_ip",
+        dest="master_addr",
+        default=argparse.SUPPRESS,
+        help="as --master-addr",
+    )
+    add("--main-process-port", "--main_process_port", dest="master_port", type=int, default=argparse.SUPPRESS)
+    add("--multi-gpu", "--multi_gpu", action="store_true", help="fail unless there is an accelerator")
+    parser.set_defaults(nproc_per_node=None, master_port=None)
+    for argument in argv:
+        if argument.endswith(".py"):
+            break
+        if argument.lstrip("-").split("=")[0].replace("-", "_") in _REFUSED and argument.startswith("--"):
+            fail(_OWN, f"{argument} of `accelerate launch` is not supported; leave it out")
+    args = parser.parse_args(argv)
+    _check_script(args)
+    if args.run_path:
+        fail(_OWN, "--run-path is not needed, since scripts always run that way; leave it out")
+    args.nproc_per_node = str(_workers_per_machine(args))
+    return args
+
+
+def _check_script(args: argparse.Namespace) -> None:
+    script = args.training_script
+    if args.module:
+        sys.path.insert(0, os.getcwd())
+        if importlib.util.find_spec(script.partition(".")[0]) is None:
+            fail(_OWN, f"there is no module {script!r}; check its name, or install it")
+    elif not args.no_python and not os.path.exists(script):
+        fail(_OWN, f"the script {script} does not exist; check the path, which starts from {os.getcwd()}")
+
+
+def _workers_per_machine(args: argparse.Namespace) -> int | str:
+    accelerator = None if args.cpu else torch.accelerator.current_accelerator(check_available=True)
+    devices = torch.accelerator.device_count() if accelerator and accelerator.type != "mps" else 0
+    if args.multi_gpu and not devices:
+        fail(_OWN, "--multi_gpu was given, but there is no accelerator; leave it out to use the CPU")
+    given = [value for value in (args.num_workers, args.num_processes, args.nproc_per_node) if value]
+    if len(given) > 1:
+        fail(_OWN, "-n, --num_processes and --nproc-per-node all set the number of workers; give one")
+    if args.num_processes:
+        if not args.nnodes.isdecimal() or args.num_processes % max(int(args.nnodes), 1):
+            fail(
+                _OWN,
+                f"{args.num_processes} processes do not divide over {args.nnodes} machines; change either",
+            )
+        return int(args.num_processes // max(int(args.nnodes), 1))
+    return given[0] if given else max(devices, 1)

@@ -1,0 +1,74 @@
+"""What runs in each worker around the user's script: it leaves a note if the script raises.
+
+The launcher runs this file by its path, so that nothing is imported before the script is.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import pickle
+import runpy
+import signal
+import sys
+import time
+import traceback
+
+NOTES, PARENT = "ABREAST_NOTES", "ABREAST_PARENT"
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """Even if the parent is killed outright."""
+    parent = os.environ.pop(PARENT, None)
+    if parent is not None and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(parent):
+            os._exit(1)
+
+
+def main() -> None:
+    die_with_parent()
+    pid, notes, rank = os.getpid(), os.environ.pop(NOTES), os.environ["RANK"]
+    as_module = sys.argv[1] == "-m"
+    sys.argv = sys.argv[1 + as_module :]
+    sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(sys.argv[0]))
+    try:
+        if as_module:
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except Exception as error:
+        if os.getpid() != pid:
+            raise
+        _leave_note(os.path.join(notes, rank), error)
+        sys.last_value = error  # as the interpreter does for a crash
+        raise SystemExit(1) from None
+
+
+def _leave_note(path: str, error: Exception) -> None:
+    trace = error.__traceback__
+    while trace and (trace.tb_frame.f_globals is globals() or trace.tb_frame.f_globals is vars(runpy)):
+        trace = trace.tb_next
+    note = {
+        "time": time.time(),
+        "kind": type(error).__name__,
+        "summary": f"{type(error).__name__}: {error}".splitlines()[0],
+        "text": "".join(traceback.format_exception(type(error), error, trace)).rstrip(),
+        "stalled": getattr(error, "stalled", []) if type(error).__name__ == "StallError" else [],
+    }
+    # For `abreast.launch`, which raises it again. The text above serves where it does not pickle.
+    with (
+        contextlib.suppress(pickle.PicklingError, TypeError, AttributeError),
+        open(f"{path}.pickle", "wb") as file,
+    ):
+        file.write(sys.modules.get("cloudpickle", pickle).dumps(error))
+    with open(f"{path}.partial", "w", encoding="utf-8") as text:
+        json.dump(note, text)
+    os.rename(f"{path}.partial", f"{path}.json")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Workers that stay alive from test to test, and the decorator that runs a test on them."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import os
+import time
+import traceback
+
+import cloudpickle
+import pytest
+import torch
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "abreast", "pytest"])
+_pools = {}
+TIME_LIMIT = 120
+
+
+def on(*sizes):
+    """Run the test's body on every worker of a pool of each of these sizes, in float64."""
+
+    def decorate(body):
+        @pytest.mark.parametrize("num_workers", sizes)
+        @functools.wraps(body)
+        def test(num_workers, **arguments):
+            call(num_workers, _run_body, body.__module__, body.__name__, arguments)
+
+        extra = inspect.Parameter("num_workers", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([extra, *inspect.signature(body).parameters.values()])
+        return test
+
+    return decorate
+
+
+def call(size, function, *args):
+    """The results of `function(*args)` on a pool, by rank."""
+    if size not in _pools:
+        _pools[size] = Pool(size)
+    try:
+        return _pools[size].call(function, args)
+    except BaseException:
+        _pools.pop(size).close()
+        raise
+
+
+def close_all():
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+class Pool:
+    def __init__(self, size):
+        from abreast.launcher.agent import LoopbackRendezvous
+
+        self._store = LoopbackRendezvous(0).next_rendezvous().store
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, size, self._store.port, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def call(self, function, args):
+        for pipe in self._pipes:
+            pipe.send_bytes(cloudpickle.dumps((function, args)))
+        results, deadline = {}, time.monotonic() + TIME_LIMIT
+        while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            assert ready, f"only the workers {sorted(results)} finished in time"
+            rank = self._pipes.index(ready[0])
+            failure, results[rank] = cloudpickle.loads(ready[0].recv_bytes())
+            if failure:
+                pytest.fail(f"on worker {rank}:\n{failure}", pytrace=False)
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def _serve(rank, size, port, pipe):
+    from abreast.world import join_world
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    if torch.accelerator.device_count() < size:  # otherwise the same tests run on the accelerators
+        os.environ["ABREAST_DEVICE"] = "cpu"
+    torch.set_num_threads(1)
+    join_world(None, TIME_LIMIT)
+    while True:
+        function, args = cloudpickle.loads(pipe.recv_bytes())
+        torch.set_default_dtype(torch.float64)
+        torch.manual_seed(0)
+        try:
+            reply = cloudpickle.dumps((None, function(*args)))
+        except BaseException:
+            reply = cloudpickle.dumps((traceback.format_exc(), None))
+        pipe.send_bytes(reply)
+
+
+def _run_body(module, name, arguments):
+    getattr(importlib.import_module(module), name).__wrapped__(**arguments)
