@@ -127,3 +127,7 @@ def cli(*arguments, timeout=150, env=None, **options):
     return subprocess.run(
         command(*arguments), capture_output=True, text=True, timeout=timeout, env=env, **options
     )
+
+
+def device():
+    return abreast.world.choose_device(os.environ.get("ABREAST_DEVICE"), rank())

@@ -9,6 +9,7 @@ import torch
 
 CPU = torch.device("cpu")
 State = dict[str, Any]
+_numpy: Any = np.random
 
 
 def derive(*parts: object) -> int:
@@ -41,19 +42,37 @@ def set_state(state: State, device: torch.device = CPU) -> None:
 
 
 class Stream:
-    """A random stream that stands in for the global generators inside each `with` block."""
+    """A random stream that stands in for the CPU's global generators inside each `with` block."""
 
-    def __init__(self, seed: int, state: State | None = None) -> None:
+    def __init__(self, seed: int = 0, state: State | None = None) -> None:
+        self._seed: int | None = seed if state is None else None
+        self._numpy = np.random.MT19937(0)  # swapped in whole, since copying its state is slow
+        if state is not None:
+            self._python, self._torch, self._numpy.state = state["python"], state["torch"], state["numpy"]
+
+    @property
+    def state(self) -> State | None:
+        """Between blocks; None before the first."""
+        if self._seed is not None:
+            return None
+        return {"python": self._python, "torch": self._torch, "numpy": self._numpy.state}
+
+    def reseeded(self, seed: int) -> "Stream":
         self._seed = seed
-        self.state = state
+        return self
 
     def __enter__(self) -> None:
-        self._outer = get_state()
-        if self.state is None:
-            seed_all(self._seed)
+        self._outer = (random.getstate(), torch.get_rng_state(), _numpy.get_bit_generator())
+        _numpy.set_bit_generator(self._numpy)
+        if self._seed is None:
+            random.setstate(self._python)
+            torch.set_rng_state(self._torch)
         else:
-            set_state(self.state)
+            seed_all(self._seed)
+            self._seed = None
 
     def __exit__(self, *_: object) -> None:
-        self.state = get_state()
-        set_state(self._outer)
+        self._python, self._torch = random.getstate(), torch.get_rng_state()
+        random.setstate(self._outer[0])
+        torch.set_rng_state(self._outer[1])
+        _numpy.set_bit_generator(self._outer[2])

@@ -133,6 +133,11 @@ class Run:
         return stop.heard if self.world_size == 1 else stop.agreed
 
     @property
+    def transport(self) -> str:
+        """What carries the gradients: "shared memory", a backend such as "gloo", or "none" when alone."""
+        return self._team.data.name
+
+    @property
     def sequence_group(self) -> Any:
         """The process group of the workers that share this one's sequences; None with no process group."""
         return self._mesh.group

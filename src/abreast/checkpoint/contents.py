@@ -139,7 +139,7 @@ class Contents:
         return workers[self.team.rank if len(workers) == self.team.size else 0]
 
     def _registered_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        return {**saved["registered"], **self._own(saved)["registered"]}
+        return {**saved["registered"], **saved["workers"][0]["registered"], **self._own(saved)["registered"]}
 
     def _check_loaders(self, saved: dict[str, Any]) -> None:
         olds = self._own(saved)["loaders"]
@@ -243,9 +243,8 @@ def _copied(state: Any) -> Any:
 
 
 def _nbytes(state: Any) -> int:
-    return sum(
-        leaf.nbytes for leaf in leaves(state) if hasattr(leaf, "nbytes") and not getattr(leaf, "is_sparse", 0)
-    )
+    dense = (leaf for leaf in leaves(state) if not getattr(leaf, "is_sparse", False))
+    return sum(getattr(leaf, "nbytes", 0) for leaf in dense)
 
 
 def _kind(compressor: Any) -> str:

@@ -1,6 +1,5 @@
 """Map-style data: every worker runs the same sampler, and loads only its own indices."""
 
-import contextlib
 import copy
 import hashlib
 import itertools
@@ -86,12 +85,10 @@ class Indexed(Source):
         if self.loader.num_workers:
             yield from self._turns_through_workers(epoch, shares, cut, micro)
             return
-        # Workers that share sequences must augment alike, though their own streams differ.
-        seeded = self.plan.size < self.team.size
         load = self._fetcher.load
         for share in shares:
             pieces = planning.pieces(share, cut, self.plan.tail)
-            with rng.Stream(self._load_seed(epoch, share)) if seeded else contextlib.nullcontext():
+            with self.loading(epoch, share.position):
                 loaded = [load(piece.items) for piece in pieces]
             yield make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
 
@@ -103,16 +100,12 @@ class Indexed(Source):
         def jobs() -> Iterator[Job]:
             for share in shares:
                 ahead.append((share, planning.pieces(share, cut, self.plan.tail)))
-                yield epoch, self._load_seed(epoch, share), [piece.items for piece in ahead[-1][1]]
+                yield epoch, self.load_seed(epoch, share.position), [piece.items for piece in ahead[-1][1]]
 
         self._jobs.current = jobs()
         seeds = torch.Generator().manual_seed(rng.derive("loader workers", self.seed, epoch, self.plan.rank))
         for loaded in self.through_workers(self._fetcher, self._jobs, seeds):
             yield make_turn(*ahead.popleft(), loaded, self.whole, micro)
-
-    def _load_seed(self, epoch: int, share: Share) -> int:
-        """By batch and not by loader worker, so that a resumed pass augments as the unbroken one."""
-        return rng.derive("load", self.seed, epoch, self.plan.rank, share.position)
 
     def _order(self, epoch: int, trace: Trace, resumed: Trace | None) -> Iterator[list[Any]]:
         """The sampler's batches, drawn from a stream that is the same on all workers.

@@ -1,5 +1,6 @@
 """What map-style data and streams have in common: settings, generators and loader workers."""
 
+import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ class Source:
         self.samplers = sampler_chain(loader)
         self.own_generator = None if loader.generator is torch.default_generator else loader.generator
         self.generators: list[Any] = []
+        self._loading = rng.Stream()
         self._inner: DataLoader[Any] | None = None
 
     def turns(
@@ -89,6 +91,16 @@ class Source:
 
     def order_seed(self, epoch: int) -> int:
         return rng.derive("order", self.seed, epoch, None if self.shared else self.plan.rank)
+
+    def load_seed(self, epoch: int, position: int = 0) -> int:
+        """By batch and not by loader worker, so that a resumed pass augments as the unbroken one."""
+        return rng.derive("load", self.seed, epoch, self.plan.rank, position)
+
+    def loading(self, epoch: int, position: int) -> contextlib.AbstractContextManager[None]:
+        """Around loading in this process. Workers that share sequences must augment alike."""
+        if self.plan.size == self.team.size:
+            return contextlib.nullcontext()
+        return self._loading.reseeded(self.load_seed(epoch, position))
 
     def through_workers(self, dataset: Any, sampler: Any, seeds: torch.Generator) -> Iterator[Any]:
         """The items of `dataset`, fetched by as many processes as the user's loader asks for."""

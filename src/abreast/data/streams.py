@@ -79,7 +79,7 @@ class Streamed(Source):
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
         offset = skip if direct else 0
         for share in planning.shares(batches, self.plan, skip - offset):
-            yield self._collate(share._replace(position=share.position + offset), epoch, micro)
+            yield self._collate(Share(*share[:-1], share.position + offset), epoch, micro)
 
     def _read(self, dice: rng.Stream, trace: Trace, direct: bool) -> Iterator[list[Any]]:
         """The stream draws from `dice`, so that it shuffles alike on all workers and in a replay."""
@@ -100,15 +100,14 @@ class Streamed(Source):
                 batch = next(batches, None)
 
     def _collate(self, share: Share, epoch: int, micro: int | None) -> Turn:
-        seed = rng.derive("load", self.seed, epoch, self.plan.rank, share.position)
-        pieces, loaded = self._reader.collate(share, micro, seed)
+        with self.loading(epoch, share.position):
+            pieces, loaded = self._reader.collate(share, micro)
         return make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
 
     def _turns_through_workers(self, epoch: int, skip: int, micro: int | None) -> Iterator[Turn]:
         seeds = self.own_generator if self.shared else None
         seeds = seeds or torch.Generator().manual_seed(self.order_seed(epoch))
-        load_seed = rng.derive("load", self.seed, epoch, self.plan.rank)
-        self._reader.orders.numpy()[:] = (epoch, self.order_seed(epoch), load_seed, micro or 0)
+        self._reader.orders.numpy()[:] = (epoch, self.order_seed(epoch), self.load_seed(epoch), micro or 0)
         items = self.through_workers(self._reader, None, seeds)
         if not self._reader.collates:
             for share in planning.shares(map(messages.decode, items), self.plan, skip):
@@ -147,11 +146,10 @@ class _Reader(data.IterableDataset[Any]):
             if len(batch) == size or (batch and not self._drop_last):
                 yield batch
 
-    def collate(self, share: Share, micro: int | None, seed: int) -> tuple[list[Piece], list[Any]]:
+    def collate(self, share: Share, micro: int | None) -> tuple[list[Piece], list[Any]]:
         whole = self._batch_size is None
         pieces = planning.pieces(share, None if whole else micro, self._plan.tail)
-        with rng.Stream(seed):
-            return pieces, [self._collate(piece.items[0] if whole else piece.items) for piece in pieces]
+        return pieces, [self._collate(piece.items[0] if whole else piece.items) for piece in pieces]
 
     def __iter__(self) -> Iterator[Any]:
         """In a loader worker."""
@@ -165,10 +163,10 @@ class _Reader(data.IterableDataset[Any]):
         if not self.collates:
             yield from map(messages.encode, batches)
             return
+        dice = rng.Stream()  # collation differs by worker, and must not disturb the stream's shuffling
         for share in planning.shares(batches, self._plan):
-            pieces, loaded = self.collate(
-                share, micro or None, rng.derive(load_seed, worker.id, share.position)
-            )
+            with dice.reseeded(rng.derive(load_seed, worker.id, share.position)):
+                pieces, loaded = self.collate(share, micro or None)
             yield (
                 (share.smallest, share.largest),
                 [(len(p.items), p.num_real, p.filler) for p in pieces],

@@ -106,6 +106,9 @@ class Agent(LocalElasticAgent):
         if any(self._exit_codes().values()) or any(self.notes.glob("*.json")):
             self._wait(_SETTLE_SECONDS)
             self.failures = failures.collect(self.notes, self._exit_codes())
+            if self.failures[0].consequence:  # the worker that left is still winding down
+                self._wait(_GRACE_SECONDS)
+                self.failures = failures.collect(self.notes, self._exit_codes())
             noted = {failure.rank for failure in self.failures}
             for rank, process in self._processes.items():
                 if rank not in noted:  # the others are already on their way out

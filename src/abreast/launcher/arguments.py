@@ -90,10 +90,11 @@ def _workers_per_machine(args: argparse.Namespace) -> int | str:
     if len(given) > 1:
         fail(_OWN, "-n, --num_processes and --nproc-per-node all set the number of workers; give one")
     if args.num_processes:
-        if not args.nnodes.isdecimal() or args.num_processes % max(int(args.nnodes), 1):
+        machines, *others = set(args.nnodes.split(":"))
+        if others or not machines.isdecimal() or args.num_processes % max(int(machines), 1):
             fail(
                 _OWN,
                 f"{args.num_processes} processes do not divide over {args.nnodes} machines; change either",
             )
-        return int(args.num_processes // max(int(args.nnodes), 1))
+        return int(args.num_processes // max(int(machines), 1))
     return given[0] if given else max(devices, 1)

@@ -10,7 +10,8 @@ from pathlib import Path
 class Failure:
     rank: int
     code: int  # for the launcher's exit
-    order: tuple[bool, float]  # causes come before consequences, then by time
+    consequence: bool  # it only noticed that another worker was gone
+    time: float
     summary: str
     text: str
 
@@ -24,11 +25,8 @@ def collect(notes: Path, exit_codes: dict[int, int]) -> list[Failure]:
         if note["stalled"]:
             who = ", ".join(f"worker {other}" for other in note["stalled"][:8]) + " stalled"
         text = f"{note['text']}\nabreast: {who}: {note['summary']}"
-        order = (
-            note["kind"] == "WorkerError" or "Connection closed by peer" in note["summary"],
-            note["time"],
-        )
-        failures[rank] = Failure(rank, 1, order, note["summary"], text)
+        consequence = note["kind"] == "WorkerError" or "Connection closed by peer" in note["summary"]
+        failures[rank] = Failure(rank, 1, consequence, note["time"], note["summary"], text)
     for rank, code in exit_codes.items():
         if code and rank not in failures:
             summary = f"exited with code {code}"
@@ -36,8 +34,8 @@ def collect(notes: Path, exit_codes: dict[int, int]) -> list[Failure]:
                 hint = " (perhaps for lack of memory)" if code == -signal.SIGKILL else ""
                 summary = f"was killed by {signal.Signals(-code).name}{hint}"
             text = f"abreast: worker {rank} {summary}"
-            failures[rank] = Failure(rank, code if code > 0 else 128 - code, (False, 0), summary, text)
-    return sorted(failures.values(), key=lambda failure: failure.order)
+            failures[rank] = Failure(rank, code if code > 0 else 128 - code, False, 0, summary, text)
+    return sorted(failures.values(), key=lambda failure: (failure.consequence, failure.time))
 
 
 def describe(failures: list[Failure]) -> str:

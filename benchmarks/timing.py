@@ -1,0 +1,59 @@
+"""Contenders take turns in short rounds, so that a noisy machine treats them alike."""
+
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def clock():
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    if dist.is_initialized():
+        dist.barrier()
+    return time.perf_counter()
+
+
+def take_turns(contenders, rounds, seconds=0.4, warm_up=3):
+    """Milliseconds per call, for each contender and round. Every worker must call it."""
+    counts = {}
+    for name, function in contenders.items():
+        for _ in range(warm_up):
+            function()
+        start = clock()
+        function()
+        count = [max(2, round(seconds / (clock() - start)))]
+        if dist.is_initialized():
+            dist.broadcast_object_list(count)
+        counts[name] = count[0]
+    names, times = list(contenders), {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            contenders[name]()  # brings its data back into the cache
+            start = clock()
+            for _ in range(counts[name]):
+                contenders[name]()
+            times[name].append((clock() - start) / counts[name] * 1000)
+    return times
+
+
+def ratio(first, second):
+    """The median, over rounds, of one contender's time over another's."""
+    return statistics.median(a / b for a, b in zip(first, second, strict=True))
+
+
+def fastest(times, names):
+    return min(names, key=lambda name: statistics.median(times[name]))
+
+
+def report(title, times, reference, **columns):
+    """A Markdown table. Further columns are functions of the contender's name."""
+    if dist.is_initialized() and dist.get_rank():
+        return
+    header = [title, "ms", f"speed against {reference}", *(name.replace("_", " ") for name in columns)]
+    rows = [header, ["---"] * len(header)]
+    for name, own in times.items():
+        extras = [column(name) for column in columns.values()]
+        rows.append([name, f"{statistics.median(own):.3f}", f"{ratio(times[reference], own):.2f}", *extras])
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n", flush=True)

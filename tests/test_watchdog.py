@@ -1,0 +1,86 @@
+import logging
+import os
+import re
+import signal
+import time
+
+import pytest
+from common import everyone, mlp, mse, shuffled
+from pool import on
+
+import abreast
+from abreast.errors import MismatchError, StallError
+
+
+def dawdle(seconds):
+    time.sleep(seconds)
+
+
+@on(3)
+def test_the_stalled_worker_is_named_with_its_stack(transport):
+    warnings, handler = [], logging.Handler()
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("abreast").addHandler(handler)
+    with abreast.Run(transport=transport, timeout=3) as run:
+        model, loader = run.prepare(mlp(), shuffled())
+        with pytest.raises(StallError) as caught:
+            for turn, batch in enumerate(loader):
+                if (turn, run.rank) == (2, 1):
+                    dawdle(4.5)
+                run.backward(mse(model, batch))
+        everyone(None)
+    logging.getLogger("abreast").removeHandler(handler)
+    assert caught.value.stalled == [1] and "in dawdle" in str(caught.value)
+    if run.is_main:
+        assert re.search(r"for worker 1 \(worker 0 is in backward at .*test_watchdog.py:\d+\)", warnings[0])
+
+
+@on(2)
+@pytest.mark.parametrize("other", ["backward", "mean", "step"])
+def test_different_calls_are_named_with_their_lines(transport, other):
+    import torch
+
+    with abreast.Run(transport=transport, timeout=20, shard_optimizer=True) as run:
+        model = mlp()
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        x = torch.ones(1, 5, device=run.device)
+        for _ in range(2):
+            run.backward(model(x).sum())
+        with pytest.raises(MismatchError) as caught:
+            if run.is_main:
+                run.gather(x)
+            else:
+                {"backward": lambda: run.backward(model(x).sum()), "mean": lambda: run.mean(x)}.get(
+                    other, optimizer.step
+                )()
+        everyone(None)
+    place = r" at \S*test_watchdog.py:(\d+)"
+    lines = re.search(rf"worker 0 is in gather{place}; worker 1 is in \S*{other}.*{place}", str(caught.value))
+    assert int(lines[1]) < int(lines[2])
+
+
+@on(2)
+def test_main_first_outlasts_the_timeout(transport, tmp_path):
+    with abreast.Run(transport=transport, timeout=1.5) as run:
+        with run.main_first():
+            if run.is_main:
+                time.sleep(3)
+                (tmp_path / "data").write_text("ready")
+            assert (tmp_path / "data").read_text() == "ready"
+        with pytest.raises(KeyError, match="no data"), run.main_first():
+            assert run.is_main
+            raise KeyError("no data")
+
+
+@on(1, 3)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_should_stop_turns_true_at_one_update(transport, number):
+    with abreast.Run(transport=transport) as run:
+        model, loader = run.prepare(mlp(), shuffled())
+        seen = []
+        for turn, batch in enumerate(loader):
+            seen.append(run.should_stop)
+            if (turn, run.rank) == (2, run.world_size - 1):
+                os.kill(os.getpid(), number)
+            run.backward(mse(model, batch))
+    assert seen == [False, False, False, True, True] and signal.getsignal(number) == signal.SIG_DFL
