@@ -58,7 +58,7 @@ class Engine:
             team, self._bare_intent, self._on_reduced, weighted=True, compressor=compressor
         )
         self.updates = Updates(team, shard_optimizer, self._allow_step, self._pool_loss)
-        self.join = Join(team, self.reducer, self._stateful)
+        self.join = Join(team, [self.reducer], self._stateful)
         self.join.servers.append(self.updates.serve)
         self.cursor = cursor = Cursor(team.device)
         cursor.busy_seconds = lambda: time.monotonic() - team.watchdog.wait_seconds

@@ -16,11 +16,15 @@ class Log:
     """Appends to `metrics.jsonl`. Nothing is created before the first write."""
 
     def __init__(self, folder: str | os.PathLike[str], tensorboard: bool) -> None:
-        if tensorboard and importlib.util.find_spec("tensorboard") is None:
+        if tensorboard and not self.has_tensorboard():
             raise ImportError("tensorboard=True needs TensorBoard; install it with `pip install tensorboard`")
         self._folder = Path(folder).expanduser()
         self._tensorboard = tensorboard
         self._writer: Any = None
+
+    @staticmethod
+    def has_tensorboard() -> bool:
+        return importlib.util.find_spec("tensorboard") is not None
 
     def write(self, values: dict[str, Any], step: int | None) -> None:
         record = map_leaves(_for_json, {"step": step, "time": round(time.time(), 3), **values})

@@ -277,15 +277,9 @@ class Run:
         """Wait until every worker has called it."""
         self._team.exchange("barrier")
 
-    @contextlib.contextmanager
-    def main_first(self) -> Iterator[None]:
+    def main_first(self) -> contextlib.AbstractContextManager[None]:
         """Worker 0 runs the block first. The others wait, for as long as it lives, and then run it."""
-        if not self.is_main:
-            self._team.agree("main_first", lambda: None, patient=True)
-            yield
-            return
-        with self._team.agreeing("main_first"):
-            yield
+        return self._team.first(self.is_main)
 
     def stats(self) -> dict[str, float]:
         """This worker's totals since the run began. It does not communicate."""

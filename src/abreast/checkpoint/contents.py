@@ -1,21 +1,20 @@
 """What a checkpoint holds: collecting it from a run, checking it against one, and putting it back."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from abreast import _torch, rng
-from abreast.checkpoint import optimizers, tree
+from abreast.checkpoint import compressors, optimizers, tree
+from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
 from abreast.comm import Team
 from abreast.data.cursor import Cursor
 from abreast.data.loader import Loader
 from abreast.errors import CheckpointError
 from abreast.grads.precision import LossScale
 from abreast.grads.reducer import Reducer
-from abreast.nested import leaves, map_tensors
+from abreast.nested import leaves
 from abreast.optim.updates import Updates
 
 _PER_WORKER_BYTES = 1 << 20  # a registered object with more than this is taken from worker 0 alone
@@ -52,33 +51,34 @@ class Contents:
             "loss_scale": self.loss_scale and self.loss_scale.state_dict(),
             "gradients": {name: g for name, g in gradients.items() if g is not None and self.unapplied},
             "reducer": reducer.state_dict(),
-            "compressor": self._collect_compressor(),
+            "compressor": compressors.collect(reducer.buckets.compressor, team),
             "data_workers": self.loaders[0]._source.plan.size if self.loaders else team.size,
             "workers": workers,
         }
         return [_torch.uncompiled(model).state_dict() for model in self.models], state
 
     def check(self, saved: dict[str, Any]) -> None:
-        with _explained():
+        with explained():
+            check_equal("the writer", "Run" if "workers" in saved else "Accelerator", "Run")
             for kind, own in self._by_position().items():
                 if len(saved[kind]) != len(own):
                     raise CheckpointError(
                         f"it has {len(saved[kind])} {kind}, and this run has prepared {len(own)}"
                     )
             for model, old in zip(self.models, saved["models"], strict=True):
-                _check_tensors(_torch.uncompiled(model).state_dict(), old)
-            _check_tensors(
+                check_tensors(_torch.uncompiled(model).state_dict(), old)
+            check_tensors(
                 {self.reducer.names[i]: self.reducer.parameters[i] for i in self.bare}, saved["parameters"]
             )
             for entry, old in zip(self.updates.prepared, saved["optimizers"], strict=True):
                 optimizers.check(entry, self._names(), old)
             for scheduler, old in zip(self.schedulers, saved["schedulers"], strict=True):
-                _check_equal("the scheduler", old["class"], type(scheduler).__name__)
+                check_equal("the scheduler", old["class"], type(scheduler).__name__)
             registered = self._registered_state(saved)
-            _check_equal("the list of registered objects", sorted(registered), sorted(self.registered))
+            check_equal("the list of registered objects", sorted(registered), sorted(self.registered))
             for name, item in self.registered.items():
                 if isinstance(item, torch.nn.Module):
-                    _check_tensors(item.state_dict(), registered[name])
+                    check_tensors(item.state_dict(), registered[name])
             self._check_loaders(saved)
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -87,9 +87,9 @@ class Contents:
         reducer.abandon()
         # A user's own load_state_dict is the likeliest to raise, so those go first.
         for name, state in self._registered_state(saved).items():
-            self.registered[name].load_state_dict(_copied(state))
+            self.registered[name].load_state_dict(copied(state))
         for model, state in zip(self.models, saved["models"], strict=True):
-            _torch.uncompiled(model).load_state_dict(_with_versions(state, model))
+            load_weights(_torch.uncompiled(model), state)
         for index in self.bare:
             reducer.parameters[index].data.copy_(saved["parameters"][reducer.names[index]])
         for name, parameter in zip(reducer.names, reducer.parameters, strict=True):
@@ -99,18 +99,18 @@ class Contents:
         for entry, state in zip(self.updates.prepared, saved["optimizers"], strict=True):
             optimizers.restore(entry, self._names(), state)
         for scheduler, state in zip(self.schedulers, saved["schedulers"], strict=True):
-            scheduler.load_state_dict(_copied(state["state"]))
+            scheduler.load_state_dict(copied(state["state"]))
         if self.loss_scale and saved["loss_scale"]:
             self.loss_scale.load_state_dict(saved["loss_scale"])
         reducer.load_state_dict(saved["reducer"])
-        self._restore_compressor(saved["compressor"])
+        compressors.restore(reducer.buckets.compressor, saved["compressor"], self.team)
         self.updates.load_state_dict({"count": saved["step"]})
         self.seed = saved["seed"]  # the data order depends on it
         same_team = len(saved["workers"]) == self.team.size
-        for loader, old in zip(self.loaders, _copied(own["loaders"]), strict=True):
+        for loader, old in zip(self.loaders, copied(own["loaders"]), strict=True):
             # On another number of workers the loop's random streams start afresh, and stay distinct.
             loader._restore(old["state"] if same_team else old["state"] | {"stream": None}, self.seed)
-        rng.set_state(_copied(own["random"]), self.team.device)
+        rng.set_state(copied(own["random"]), self.team.device)
 
     def _collect_local(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if self.reducer.window_open:
@@ -160,92 +160,9 @@ class Contents:
                     )
                 continue
             for name, value in loader._signature().items():
-                _check_equal(f"{name} of loader {number}", old["signature"][name], value)
-
-    def _collect_compressor(self) -> dict[str, Any] | None:
-        """Residuals are summed where only their sum matters, and otherwise kept by worker."""
-        team, compressor = self.team, self.reducer.buckets.compressor
-        if compressor is None:
-            return None
-        state = dict(compressor.state_dict())
-        residuals = state.pop("residuals", None)
-        summed = getattr(compressor, "linear", False)
-
-        def defer(tensor: torch.Tensor) -> tree.Deferred:
-            def fetch() -> torch.Tensor:
-                own = tensor.to(team.device, copy=True, memory_format=torch.contiguous_format)
-                if summed:
-                    team.data.all_reduce(own)()
-                    return own
-                rows = own.new_empty(team.size, own.numel() * (team.rank == 0))
-                team.data.all_to_all(rows.unbind(), [own.view(-1), *[own.view(-1)[:0]] * (team.size - 1)])()
-                return rows
-
-            return tree.Deferred(tensor.dtype, (1 if summed else team.size, *tensor.shape), fetch)
-
-        deferred = (
-            residuals if residuals is None else {name: defer(residuals[name]) for name in sorted(residuals)}
-        )
-        return {"kind": _kind(compressor), "state": state, "residuals": deferred}
-
-    def _restore_compressor(self, saved: dict[str, Any] | None) -> None:
-        """Compression may be changed on resuming; a new compressor starts afresh."""
-        team, compressor = self.team, self.reducer.buckets.compressor
-        if compressor is None or saved is None or saved["kind"] != _kind(compressor):
-            return
-        state = _copied(saved["state"])
-        if saved["residuals"] is not None:
-            state["residuals"] = {
-                name: (rows[team.rank].clone() if len(rows) == team.size else rows.sum(0) / team.size).to(
-                    team.device
-                )
-                for name, rows in saved["residuals"].items()
-            }
-        compressor.load_state_dict(state)
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"the checkpoint does not fit this run: {error}. Nothing was changed; "
-            "prepare and register what the saving run did before run.load, or use another folder"
-        ) from None
-
-
-def _check_equal(what: str, old: Any, new: Any) -> None:
-    if old != new:
-        raise CheckpointError(f"{what} is {old} in it, and {new} here")
-
-
-def _check_tensors(own: dict[str, Any], old: dict[str, Any]) -> None:
-    def describe(state: dict[str, Any], key: str) -> str:
-        if key not in state:
-            return "missing"
-        return f"of shape {tuple(state[key].shape)}" if isinstance(state[key], torch.Tensor) else "present"
-
-    for key in {**own, **old}:
-        _check_equal(key, describe(old, key), describe(own, key))
-
-
-def _with_versions(state: dict[str, Any], model: torch.nn.Module) -> Any:
-    """Without the versions that `state_dict` attaches, some modules take the state for an old layout."""
-    result = _torch.uncompiled(model).state_dict()
-    result.update(state)
-    return result
-
-
-def _copied(state: Any) -> Any:
-    """Loaded tensors are maps of a file that may be pruned, so nobody should keep them."""
-    return map_tensors(torch.Tensor.clone, state)
+                check_equal(f"{name} of loader {number}", old["signature"][name], value)
 
 
 def _nbytes(state: Any) -> int:
     dense = (leaf for leaf in leaves(state) if not getattr(leaf, "is_sparse", False))
     return sum(getattr(leaf, "nbytes", 0) for leaf in dense)
-
-
-def _kind(compressor: Any) -> str:
-    return type(compressor).__name__

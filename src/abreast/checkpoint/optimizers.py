@@ -63,7 +63,11 @@ def restore(entry: Prepared, names: Names, saved: dict[str, Any]) -> None:
     ]
     state = {numbers.get(name, name): own for name, own in saved["state"].items()}
     optimizer.load_state_dict({**saved["extra"], "state": state, "param_groups": groups})
-    # Only now, when a sharded optimizer has dropped what it does not own, copy out of the file.
+    own_state(optimizer)  # only now, when a sharded optimizer has dropped what it does not own
+
+
+def own_state(optimizer: torch.optim.Optimizer) -> None:
+    """Copy state that was just loaded out of its file."""
     for parameter, own in optimizer.state.items():
         optimizer.state[parameter] = map_tensors(functools.partial(_own_copy, parameter), own)
 

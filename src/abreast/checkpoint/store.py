@@ -7,17 +7,26 @@ import shutil
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors
 import torch
 
 from abreast.checkpoint import files, folder, tree
-from abreast.checkpoint.contents import Contents
 from abreast.comm import Team
 from abreast.errors import CheckpointError, check_count
 
 _VISIBLE_SECONDS = 10.0  # a network file system may show a new folder late
+
+
+class Contents(Protocol):
+    def collect(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """The models' state dicts, and the rest, which has a "step". Every worker calls it."""
+
+    def check(self, saved: dict[str, Any]) -> None:
+        """Raise if `restore` would fail. `saved` is the rest, with the state dicts under "models"."""
+
+    def restore(self, saved: dict[str, Any]) -> None: ...
 
 
 class Store:

@@ -1,6 +1,7 @@
 """A group of workers: its transports, its watchdog, and the named calls that its members make."""
 
 import contextlib
+import copy
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -54,7 +55,9 @@ class Team:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.stop = StopRequest()
-        self.joining = False
+        self._joining = [False]  # in a list, so that forks share it
+        self._label = ""
+        self._origin: Team | None = None
         self.backend = "none" if self.size == 1 else _backend(group, device)
         self._store = None if self.size == 1 else _fresh_store(group, device)
         self._nested = watchdog is not None  # a part of a larger team, whose watchdog it shares
@@ -73,6 +76,24 @@ class Team:
     def bytes_sent(self) -> int:
         return round(sum(transport.bytes_sent for transport in self._transports))
 
+    @property
+    def joining(self) -> bool:
+        return self._joining[0]
+
+    @joining.setter
+    def joining(self, value: bool) -> None:
+        self._joining[0] = value
+
+    def fork(self, label: str, device_group: Callable[[], Any]) -> "Team":
+        """The same team, with a data channel of its own and `label` on its calls."""
+        fork = copy.copy(self)
+        fork.data, fork._label = self.open_channel(device_group), f" of {label}"
+        fork._origin = self  # which closes the transports when it is dropped
+        return fork
+
+    def named(self, call: str) -> str:
+        return call + self._label
+
     def open_channel(self, device_group: Callable[[], Any]) -> Transport:
         """Another ordered channel for tensors. `device_group` is asked only where gloo will not do."""
         if self.size == 1:
@@ -87,7 +108,7 @@ class Team:
 
     def exchange(self, call: str, value: Any = None, *, everyone: bool = False) -> Replies:
         """Send a value to all workers. With `everyone`, the call cannot do without the dry ones."""
-        return _replies(self._round(call, value, everyone))
+        return _replies(self._round(call + self._label, value, everyone))
 
     def summon(self, call: str, value: Any = None) -> Replies:
         """Like `exchange`, but dry workers answer too, by making this same call when they serve it."""
@@ -139,6 +160,16 @@ class Team:
             if failure is not None:
                 failure.add_note(f"(raised on worker {rank})")
                 raise failure
+
+    @contextlib.contextmanager
+    def first(self, leads: bool) -> Iterator[None]:
+        """Workers that lead run the block first; the others wait for as long as worker 0 lives."""
+        if leads:
+            with self.agreeing("main_first"):
+                yield
+        else:
+            self.agree("main_first", lambda: None, patient=True)
+            yield
 
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int) -> None:
         """Overwrite tensors of any layout and device with those of `source`, small ones together."""

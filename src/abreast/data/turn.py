@@ -50,7 +50,7 @@ def make_turn(share: Share, pieces: list[Piece], loaded: list[Any], whole: bool,
         size = count_samples(data)
         step = micro or max(size, 1)
         for start in range(0, max(size, 1), step):
-            part = data if size <= step else _rows(data, size, slice(start, start + step))
+            part = data if size <= step else take_rows(data, size, slice(start, start + step))
             rows = min(step, size - start)
             batches.append(Batch(part, rows, rows * piece.num_real, piece.filler))
     return Turn(batches, share.position, share.smallest, share.largest)
@@ -67,7 +67,7 @@ def count_samples(batch: Any) -> int:
     return len(lists[0]) if lists else len(batch) if isinstance(batch, tuple) else 1
 
 
-def _rows(value: Any, size: int, rows: slice) -> Any:
+def take_rows(value: Any, size: int, rows: slice) -> Any:
     arrays = (torch.Tensor, np.ndarray)
     if isinstance(value, arrays) and value.ndim:
         if len(value) != size:
@@ -81,4 +81,4 @@ def _rows(value: Any, size: int, rows: slice) -> Any:
         if not fields:
             return value[rows]
     items = children(value)
-    return value if items is None else rebuild(value, {k: _rows(v, size, rows) for k, v in items.items()})
+    return value if items is None else rebuild(value, {k: take_rows(v, size, rows) for k, v in items.items()})

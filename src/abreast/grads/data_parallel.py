@@ -69,11 +69,22 @@ class DataParallel(torch.nn.Module):
                 f"the module has parameters on {len(devices)} devices; it needs them on just one"
             )
 
+        team = Team(group, devices.pop(), share_memory=transport == "auto", timeout=timeout)
+        self._attach(module, team, compressor, bucket_cap_mb, broadcast_buffers=True)
+
+    def _attach(
+        self,
+        module: torch.nn.Module,
+        team: Team,
+        compressor: Compressor | None,
+        bucket_cap_mb: float | None,
+        broadcast_buffers: bool,
+    ) -> None:
         self.module = module
-        self._team = team = Team(group, devices.pop(), share_memory=transport == "auto", timeout=timeout)
+        self._team = team
         align_tensors(team, itertools.chain(module.named_parameters(), module.named_buffers()))
         self._shared_buffers = buffers = Buffers(team)
-        for submodule in module.modules():
+        for submodule in module.modules() if broadcast_buffers else ():
             buffers.add(submodule)
         self._syncing = True
         self._intent = intent = Intent(1, 1)
@@ -117,7 +128,7 @@ class DataParallel(torch.nn.Module):
         this module's parameters and their schedulers.
         """
         self._reducer.dry_weight = float(divide_by_initial_world_size)
-        join = Join(self._team, self._reducer, lambda: [self._shared_buffers, *(stateful or self._find())])
+        join = Join(self._team, [self._reducer], lambda: [self._shared_buffers, *(stateful or self._find())])
         with join.context():
             yield
 

@@ -55,7 +55,7 @@ class Header:
 
     def write(self, tail: torch.Tensor, weight: float, turn: int, report: Report) -> None:
         """Agree through the tail of a bucket: write before it is summed, and `read` after."""
-        self._team.watchdog.enter(CALL)
+        self._team.watchdog.enter(self._team.named(CALL))
         changed = report != self._reports[self._team.rank]
         turn %= _TURNS
         tail.numpy()[:5] = (weight, changed, self._team.stop.heard, turn, turn * turn)

@@ -15,10 +15,10 @@ _CALL = "join (aligning)"
 class Join:
     """`stateful` gives the objects, with a `state_dict`, that a dry worker falls behind on."""
 
-    def __init__(self, team: Team, reducer: Reducer, stateful: Callable[[], Sequence[Any]]) -> None:
+    def __init__(self, team: Team, reducers: list[Reducer], stateful: Callable[[], Sequence[Any]]) -> None:
         self.servers: list[Callable[[str, Replies], None]] = []
         self._team = team
-        self._reducer = reducer
+        self._reducers = reducers
         self._stateful = stateful
 
     @contextlib.contextmanager
@@ -38,7 +38,8 @@ class Join:
             self._team.rest(self._serve, self._align, leaving=False)
 
     def _serve(self, call: str, replies: Replies) -> None:
-        self._reducer.serve(call)
+        for reducer in self._reducers:
+            reducer.serve(call)
         for server in self.servers:
             server(call, replies)
 
@@ -50,10 +51,11 @@ class Join:
             raise AbreastError(
                 f"the workers hold different objects, {kinds}; name them: join(optimizer, ...)"
             )
-        team.broadcast(self._reducer.parameters, source)
-        gradients = replicate(team, _CALL, self._reducer.settled_gradients(), source)
-        if behind:
-            self._reducer.set_settled_gradients(gradients)
+        for reducer in self._reducers:
+            team.broadcast(reducer.parameters, source)
+            gradients = replicate(team, _CALL, reducer.settled_gradients(), source)
+            if behind:
+                reducer.set_settled_gradients(gradients)
         for item in objects:
             state = replicate(team, _CALL, None if behind else item.state_dict(), source)
             if behind:

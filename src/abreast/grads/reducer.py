@@ -153,11 +153,12 @@ class Reducer:
 
     def serve(self, call: str) -> None:
         """On a dry worker: take part in the others' reduction, with whatever was left unreduced."""
-        if call in (_WEIGH, header.CALL) and self._pass is None:
+        closing = call == self._team.named(header.CALL)
+        if (closing or call == self._team.named(_WEIGH)) and self._pass is None:
             self.set_settled_gradients([None] * len(self.parameters))
             weight = 1.0 if self._unreduced else self.dry_weight
             self._start(self._enter(), Intent(weight, float(self._unreduced), turn=None))
-        if call == header.CALL and self._pass is not None:
+        if closing and self._pass is not None:
             self._finish(self._pass)
 
     def incoming(self, index: int, gradient: torch.Tensor | None) -> None:

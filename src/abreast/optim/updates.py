@@ -21,6 +21,14 @@ class Prepared:
     sharded: ShardedStep | None
 
 
+def move_state(optimizer: torch.optim.Optimizer) -> None:
+    """State that was made before the model moved follows its parameter."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
+            if isinstance(value, torch.Tensor) and key != "step":
+                state[key] = value.to(parameter.device)
+
+
 class Updates:
     """The prepared optimizers of a run, and the count of updates.
 
@@ -54,10 +62,7 @@ class Updates:
         if any(entry.optimizer is optimizer for entry in self.prepared):
             return
         earlier = getattr(optimizer.step, "abreast", None)
-        for parameter, state in optimizer.state.items():  # made before the model moved
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and key != "step":
-                    state[key] = value.to(parameter.device)
+        move_state(optimizer)
         shard = self._shard and self._team.size > 1
         entry = Prepared(
             optimizer,

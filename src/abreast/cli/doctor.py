@@ -1,0 +1,121 @@
+"""`abreast doctor`: the devices, the link between them, and whether compression would pay.
+
+For several machines, run it on each with the flags that you would give `abreast launch`.
+"""
+
+import argparse
+import os
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+import abreast
+from abreast.launcher import job
+from abreast.launcher.arguments import fail
+
+_NAME = "abreast doctor"
+_WIDTH = 1024  # of the square matrices that stand for a model
+_WORTH = 1.1  # the speed-up below which lossy compression is not worth it
+
+
+def main(argv: Sequence[str]) -> int:
+    args, flags = _parser().parse_known_args(argv)
+    if not (args.parameters > 0 and args.step_ms > 0):
+        fail(_NAME, "--parameters and --step-ms must be above 0")
+    counted = any(flag.startswith(("-n", "--num", "--nproc", "--nnodes")) for flag in flags)
+    if not counted and ("--cpu" in flags or not torch.accelerator.is_available()):
+        flags += ["-n", "2"]
+    own = [f"--parameters={args.parameters}", f"--step-ms={args.step_ms}"]
+    return job.main([*flags, "-m", "abreast.cli.doctor", *own])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(_NAME, description=__doc__, allow_abbrev=False)
+    parser.error = lambda message: fail(_NAME, f"{message} (see `{_NAME} --help`)")  # type: ignore[method-assign]
+    parser.add_argument("--parameters", type=float, default=1e8, help="the model's size; default: 1e8")
+    parser.add_argument(
+        "--step-ms", type=float, default=500, help="a step without communication; default: 500"
+    )
+    return parser
+
+
+def _examine(parameters: float, step_ms: float) -> None:
+    run = abreast.Run(timeout=300)
+    interface = os.environ.get("NCCL_SOCKET_IFNAME" if run.transport == "nccl" else "GLOO_SOCKET_IFNAME")
+    own = f"{socket.gethostname()}, {_device(run.device)}, interface {interface or 'chosen by the backend'}"
+    lines = [f"Abreast {abreast.__version__}, torch {torch.__version__}"]
+    lines += [f"worker {rank}: {text}" for rank, text in enumerate(run.gather([own]))]
+    if run.world_size == 1:
+        print(*lines, "There is one worker, and so no link to measure; try -n 2.", sep="\n")
+        return
+    lines.append(f"backend: {run._team.backend}\ntransport: {run.transport}")
+
+    data = run._team.data
+    buffer = data.empty(4 * _WIDTH * _WIDTH, torch.float32, run.device).zero_()
+    latency = _seconds(run, lambda: data.all_reduce(buffer[:1])(), 31)
+    seconds = _seconds(run, lambda: data.all_reduce(buffer)(), 3)
+    sent = 2 * buffer.nbytes * (run.world_size - 1) / run.world_size
+    lines.append(f"latency: {latency * 1e3:.3f} ms for an all-reduce of 4 bytes")
+    lines.append(f"bandwidth: {sent * 8 / seconds / 1e9:.2f} Gbit/s per worker, in an all-reduce of 16 MB")
+
+    lines.append(
+        f"\nFor {parameters:,.0f} parameters and a step of {step_ms:g} ms, estimated with no overlap:"
+    )
+    options = {
+        "none": None,
+        "fp16": "fp16",
+        "int8": "int8",
+        "PowerSGD(16)": abreast.PowerSGD(16, start_step=0),
+    }
+    times = {name: _reduction_ms(option) * parameters / buffer.numel() for name, option in options.items()}
+    gains = {name: (step_ms + times["none"]) / (step_ms + own) for name, own in times.items()}
+    for name, gain in gains.items():
+        lines.append(f"  compression {name:13} {times[name]:9.1f} ms to reduce, speed {gain:.2f}x")
+    paying = [name for name, gain in gains.items() if gain > _WORTH]
+    if paying:
+        lines.append(
+            f"Compression would pay: {', '.join(paying)}. The further down, the more it costs in quality."
+        )
+    else:
+        lines.append("Compression would not pay here.")
+    if run.local_rank == 0:
+        print(*lines, sep="\n")
+
+
+def _reduction_ms(compression: str | abreast.PowerSGD | None) -> float:
+    """For four square layers, on the real link and with the real compressor."""
+    with abreast.Run(compression=compression, timeout=300) as run:
+        layers = run.prepare(torch.nn.ParameterList(torch.randn(_WIDTH, _WIDTH) for _ in range(4)))
+
+        def reduce() -> None:
+            layers.zero_grad()
+            run.backward(sum(layer.sum() for layer in layers))  # type: ignore[arg-type]
+
+        return _seconds(run, reduce, 3) * 1000
+
+
+def _seconds(run: abreast.Run, action: Callable[[], None], repeats: int) -> float:
+    times = []
+    for _ in range(1 + repeats):
+        run.barrier()
+        start = time.perf_counter()
+        action()
+        if run.device.type != "cpu":
+            torch.accelerator.synchronize()
+        times.append(time.perf_counter() - start)
+    return float(run.mean(statistics.median(times[1:])))
+
+
+def _device(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu with {torch.get_num_threads()} thread(s)"
+    return f"{device} ({torch.get_device_module(device).get_device_name(device)})"
+
+
+if __name__ == "__main__":
+    given = _parser().parse_args(sys.argv[1:])
+    _examine(given.parameters, given.step_ms)

@@ -1,0 +1,163 @@
+"""`abreast verify`: does a script train the same weights on 1 worker and on several?"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abreast.launcher.arguments import count, fail
+from abreast.launcher.worker import PARENT
+
+_NAME = "abreast verify"
+_STEP_TOLERANCE = 0.05  # of a weight's change, where the gradients agree
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(_NAME, description=__doc__, allow_abbrev=False)
+    parser.error = lambda message: fail(_NAME, f"{message} (see `{_NAME} --help`)")  # type: ignore[method-assign]
+    parser.add_argument("-n", "--num-workers", type=count, default=2, help="default: 2")
+    parser.add_argument("--updates", type=count, default=8, help="how many to compare; default: 8")
+    parser.add_argument("--no-dropout", action="store_true", help="switch dropout off in both runs")
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
+    parser.add_argument("script")
+    parser.add_argument("args", nargs=argparse.REMAINDER)
+    args = parser.parse_args(argv)
+    if not os.path.exists(args.script):
+        fail(_NAME, f"the script {args.script} does not exist; check the path")
+    if args.num_workers < 2:
+        fail(_NAME, "there is nothing to compare 1 worker with; use -n 2 or more")
+
+    with tempfile.TemporaryDirectory(prefix="abreast-") as scratch:
+        folders = [Path(scratch, str(workers)) for workers in (1, args.num_workers)]
+        for folder in folders:
+            if not _record(args, folder):
+                return 1
+        facts = {
+            fact for path in Path(scratch).glob("*/facts-*.json") for fact in json.loads(path.read_text())
+        }
+        for note in _notes(facts, args.no_dropout):
+            print(note)
+        if args.no_dropout:
+            facts.discard("dropout")
+        return _compare(folders, facts)
+
+
+def _record(args: argparse.Namespace, folder: Path) -> bool:
+    print(f"Running {args.script} on {folder.name} worker(s)", flush=True)
+    command = [sys.executable, "-m", "abreast", "launch", "-n", folder.name, *["--cpu"] * args.cpu]
+    command += ["-m", "abreast.cli.recorder", str(folder.parent), str(args.updates), str(not args.no_dropout)]
+    result = subprocess.run(
+        [*command, args.script, *args.args],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=os.environ | {PARENT: str(os.getpid())},
+    )
+    if result.returncode:
+        print(result.stdout.decode(errors="replace")[-6000:])
+        print(f"FAILED: the script did not run on {folder.name} worker(s); its output is above")
+    elif not (folder / "0.pt").exists():
+        print("FAILED: the script made no update; its optimizer must go through abreast.Run.prepare")
+    return not result.returncode and (folder / "0.pt").exists()
+
+
+def _notes(facts: set[str], switched_off: bool) -> list[str]:
+    notes = ["Dropout: none was seen, so nothing was changed."]
+    if "dropout" in facts:
+        notes = [f"Dropout: {'switched off' if switched_off else 'left on'} in both runs."]
+    if "compression" in facts:
+        notes.append("Compression: switched off in both runs, since it is lossy.")
+    if "checkpoints" in facts:
+        notes.append("Checkpoints: none was read or written; both runs started afresh.")
+    return notes
+
+
+def _compare(folders: list[Path], facts: set[str]) -> int:
+    counts = [len(list(folder.glob("*.pt"))) for folder in folders]
+    for index in range(min(counts)):
+        one, many = (torch.load(folder / f"{index}.pt", mmap=True) for folder in folders)
+        if difference := _difference(one, many, facts, first=index == 0):
+            name, what, cause = difference
+            print(f"DIFFERENT at update {one['update']}, in {name}: {what}\nLikely cause: {cause}")
+            return 1
+    if counts[0] != counts[1]:
+        print(f"DIFFERENT: {counts[0]} optimizer steps on 1 worker, {counts[1]} on {folders[1].name}")
+        print("Likely cause: a batch size or a step count that depends on the number of workers.")
+        return 1
+    print(
+        f"SAME: the first {one['update']} updates agree on 1 and {folders[1].name} workers, up to rounding."
+    )
+    return 0
+
+
+def _difference(
+    one: dict[str, Any], many: dict[str, Any], facts: set[str], first: bool
+) -> tuple[str, str, str] | None:
+    """The parameter, what differs, and why."""
+    if many["drifted"]:
+        cause = "replicas that drifted. Weights, gradients or rates are changed on some workers only."
+        return many["drifted"], "the workers no longer hold the same values", cause
+    for name in {**one["before"], **many["before"]}:
+        a, b = one["before"].get(name), many["before"].get(name)
+        if a is None or b is None or a.shape != b.shape:
+            return (
+                name,
+                "it is missing from one run, or has another shape",
+                "a model that depends on the worker count.",
+            )
+        if first and _norm(a - b) > _tolerance(a, False) * _norm(a):
+            cause = "an unseeded model. Call torch.manual_seed before building it."
+            return name, "the weights differ before training starts", cause
+
+    whole = math.hypot(*map(_norm, one["gradients"].values()))
+    for name in {**one["gradients"], **many["gradients"]}:
+        a, b = (run["gradients"].get(name, torch.zeros_like(run["before"][name])) for run in (one, many))
+        # Some gradients, such as that of a bias before BatchNorm, are nothing but rounding.
+        size, gap = _norm(a) + 0.01 * whole, _norm(a - b)
+        if not math.isfinite(whole) and one["reduced"]:
+            return None  # both runs may skip an overflow, or only one
+        if not gap <= _tolerance(a, one["reduced"]) * size:
+            return name, f"the gradients differ by {gap / size:.1%}", _gradient_cause(facts)
+    for name, gradient in one["gradients"].items():
+        sure = (gradient - many["gradients"].get(name, 0)).abs() < 0.001 * gradient.abs()
+        a, b = ((run["after"][name] - run["before"][name])[sure] for run in (one, many))
+        rounding = 2 * torch.finfo(a.dtype).eps * _norm(one["after"][name][sure])
+        if _norm(gradient) > 1e-4 * whole and _norm(a - b) > _STEP_TOLERANCE * _norm(a) + rounding:
+            cause = "a learning rate or schedule that depends on the number of workers. Remove that scaling."
+            return name, "the gradients agree, but the optimizer's steps do not", cause
+    return None
+
+
+def _gradient_cause(facts: set[str]) -> str:
+    if "dropout" in facts:
+        return "dropout, whose masks differ by worker. That is harmless; check the rest with --no-dropout."
+    if "random" in facts:
+        return (
+            "random draws inside the loop, such as hand-made dropout or augmentation, which differ by worker."
+        )
+    if "default weight" in facts:
+        return (
+            "a loss whose weight is missing. If it is a mean over tokens, or over anything but the batch's "
+            "samples, pass run.backward(loss, weight=their_number). If it is a sum, make it a mean."
+        )
+    return (
+        "a weight that is not the count of the loss's mean, a loss that couples the samples of a batch, "
+        "BatchNorm under micro-batches, or data that differs from run to run."
+    )
+
+
+def _tolerance(like: torch.Tensor, reduced_precision: bool) -> float:
+    if reduced_precision or like.dtype.itemsize < 4:
+        return 0.05
+    return 1e-6 if like.dtype == torch.float64 else 2e-3
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(tensor.abs().double().norm())

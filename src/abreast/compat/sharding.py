@@ -1,0 +1,134 @@
+"""Accelerate's ways of dividing a loader's batches, in terms of the core's plan."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from abreast.comm import Team
+from abreast.data.plan import Plan, Share, shares
+from abreast.data.turn import Batch, count_samples, take_rows
+from abreast.nested import children, rebuild
+
+
+class Place(NamedTuple):
+    """All that dealing needs of a team, and able to travel to a loader worker."""
+
+    rank: int
+    size: int
+
+
+def deal(
+    batches: Iterable[list[Any]], team: Place, size: int | None, *, split: bool, even: bool, drop_last: bool
+) -> Iterator[Share]:
+    """With `split`, a batch is first cut into one per process. `drop_last` drops an incomplete round."""
+    if split and size:
+        size = step = size // team.size
+        batches = (batch[start : start + step] for batch in batches for start in range(0, len(batch), step))
+    tail = "pad" if even and not drop_last and team.size > 1 else "ragged"
+    for share in shares(batches, Plan("batches", tail, team.rank, team.size, size)):
+        if share.items and (share.smallest or not drop_last):
+            yield share
+
+
+class BatchSamplerShard:
+    def __init__(
+        self, batch_sampler: Any, team: Team, split_batches: bool, even_batches: bool, whole: bool
+    ) -> None:
+        self.batch_sampler = batch_sampler  # with `whole`, a sampler whose items are batches already
+        self.split_batches = split_batches
+        self.even_batches = even_batches
+        self.batch_size: int | None = getattr(batch_sampler, "batch_size", None)
+        self.drop_last: bool = getattr(batch_sampler, "drop_last", False)
+        self.skip = 0
+        self.issued: deque[Share] = deque()  # the loader runs ahead of the loop
+        self._team = Place(team.rank, team.size)
+        self._whole = whole
+
+    def __len__(self) -> int:
+        count, team = len(self.batch_sampler), self._team
+        if not self.split_batches:
+            first = team.size - 1 if self.drop_last else 0 if self.even_batches else team.rank
+            return len(range(first, count, team.size))
+        if (
+            self.even_batches
+            or self.drop_last
+            or not self.batch_size
+            or not hasattr(self.batch_sampler, "sampler")
+        ):
+            return count
+        last = len(self.batch_sampler.sampler) % self.batch_size
+        return count - (0 < last <= team.rank * self.batch_size // team.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = ([item] if self._whole else list(item) for item in self.batch_sampler)
+        options = {"split": self.split_batches, "even": self.even_batches, "drop_last": self.drop_last}
+        dealt = deal(batches, self._team, None if self._whole else self.batch_size, **options)
+        for share in itertools.islice(dealt, self.skip, None):
+            self.issued.append(share)
+            yield share.items[0] if self._whole else share.items
+
+
+class StreamShard(IterableDataset[Any]):
+    """Every process reads the whole stream. Yields (batch, size, real samples)."""
+
+    def __init__(self, loader: Any, team: Team, split_batches: bool) -> None:
+        self._loader = loader
+        self._team = Place(team.rank, team.size)
+        self._split = split_batches
+
+    def __iter__(self) -> Iterator[tuple[Any, int, int]]:
+        loader, samples = self._loader, iter(self._loader.dataset)
+        size = loader.batch_size
+        batches = iter(lambda: list(itertools.islice(samples, size or 1)), [])
+        whole = (batch for batch in batches if not loader.drop_last or len(batch) == size)
+        for share in deal(whole, self._team, size, split=self._split, even=True, drop_last=loader.drop_last):
+            data = loader.collate_fn(share.items if size else share.items[0])
+            rows = len(share.items) if size else count_samples(data)
+            yield data, rows, share.num_real * (1 if size else rows)
+
+
+def dispatch(read: Callable[[], Iterator[Any]], team: Team, split: bool, drop_last: bool) -> Iterator[Batch]:
+    """The main process reads, and each round of batches is divided evenly, padded from the start."""
+    batches = read() if team.rank == 0 else iter(())
+    first: list[Any] = []
+    while True:
+        own = team.agree(
+            "a loader's next turn", lambda: list(itertools.islice(batches, 1 if split else team.size))
+        )
+        group = team.exchange("a loader's batches", own)[0]
+        if not group or (drop_last and not split and len(group) < team.size):
+            return
+        sizes = [count_samples(batch) for batch in group]
+        first = first or [take_rows(b, size, slice(team.size)) for b, size in zip(group, sizes, strict=True)]
+        if len(group) == team.size and len(set(sizes)) == 1:
+            yield Batch(group[team.rank], sizes[0], sizes[0])
+            continue
+        total = sum(sizes)
+        each = -(-total // team.size)
+        padding = itertools.cycle(first)
+        while sum(sizes) < each * team.size:
+            group.append(next(padding))
+            sizes.append(count_samples(group[-1]))
+        start = each * team.rank
+        data = take_rows(_concatenate(group), sum(sizes), slice(start, start + each))
+        yield Batch(data, each, min(max(total - start, 0), each))
+
+
+def _concatenate(batches: list[Any]) -> Any:
+    first = batches[0]
+    if isinstance(first, torch.Tensor):
+        if len({batch.shape[1:] for batch in batches}) > 1:
+            raise ValueError(
+                "batches of different widths cannot be divided evenly; use dispatch_batches=False"
+            )
+        return torch.cat(batches)
+    items = children(first)
+    if items is None:
+        return first
+    if isinstance(first, (list, tuple)) and all(isinstance(item, (str, bytes, int, float)) for item in first):
+        return type(first)(item for batch in batches for item in batch)
+    return rebuild(first, {key: _concatenate([(children(b) or {})[key] for b in batches]) for key in items})

@@ -1,0 +1,40 @@
+import re
+
+import pytest
+from common import ROOT, cli
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("weight", r"at update 1, in 0\.weight.*\n.*weight is missing"),
+        ("drift", r"at update 3, in 2\.bias.*\n.*replicas that drifted"),
+        pytest.param("dropout", r"Dropout: left on(.*\n)+Likely cause: dropout", marks=slow),
+        pytest.param("unseeded", "an unseeded model", marks=slow),
+        pytest.param("rate", "a learning rate or schedule", marks=slow),
+    ],
+)
+def test_verify_names_a_planted_fault(tmp_path, fault, expected):
+    result = cli("verify", "-n", 2, ROOT / "tests/planted.py", fault, tmp_path)
+    assert result.returncode == 1 and re.search(expected, result.stdout), result.stdout
+
+
+def test_verify_passes_a_sound_script_and_leaves_its_checkpoints_alone(tmp_path):
+    result = cli("verify", "-n", 2, "--no-dropout", ROOT / "tests/planted.py", "dropout", tmp_path)
+    assert result.returncode == 0 and "SAME: the first 5 updates" in result.stdout, result.stdout
+    assert "Dropout: switched off" in result.stdout and not list(tmp_path.iterdir())
+
+
+def test_doctor():
+    result = cli("doctor", "--cpu", "--parameters", "1e7", "--step-ms", 100)
+    assert result.returncode == 0, result.stderr
+    for expected in (
+        "worker 1: ",
+        "backend: gloo",
+        "transport: shared memory",
+        "latency: 0.",
+        "would not pay",
+    ):
+        assert expected in result.stdout
