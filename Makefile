@@ -24,7 +24,8 @@ bench: .venv/.developing
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/collectives.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/loader.py
 	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/sequence.py
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/overheads.py
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/sequence.py
 	$(BIN)/python benchmarks/checkpoint.py
 
 bench-link: .venv/.developing

@@ -23,14 +23,15 @@ def take_turns(contenders, rounds, seconds=0.4, warm_up=3):
             function()
         start = clock()
         function()
-        count = [max(2, round(seconds / (clock() - start)))]
+        count = [max(1, round(seconds / (clock() - start)))]
         if dist.is_initialized():
             dist.broadcast_object_list(count)
         counts[name] = count[0]
     names, times = list(contenders), {name: [] for name in contenders}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            contenders[name]()  # brings its data back into the cache
+            if counts[name] > 1:
+                contenders[name]()  # brings its data back into the cache
             start = clock()
             for _ in range(counts[name]):
                 contenders[name]()

@@ -493,3 +493,20 @@ def test_bad_calls():
         run.barrier()
     with pytest.raises(abreast.AbreastError, match="seed is 0 on worker 0 but 1 on worker 1"):
         abreast.Run(seed=rank())
+
+
+@on(2)
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_rebinding_a_gradients_data(transport, set_to_none):
+    def train(run):
+        model = mlp()
+        model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1), shuffled())
+        for batch in loader:
+            run.backward(mse(model, batch))
+            for parameter in model.parameters():
+                parameter.grad.data = parameter.grad.data.clamp(-0.1, 0.1)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+        return model
+
+    same_as_plain(train, transport=transport)

@@ -1,9 +1,11 @@
 """Every private or version-dependent torch call that the library makes."""
 
-import contextlib
 import datetime
+import functools
+import sys
+import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,18 +76,55 @@ def note_step_called(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-@contextlib.contextmanager
-def step_hooks_outside(optimizer: Any, run: bool = True) -> Iterator[None]:
-    """Run the optimizer's step hooks around this block, and not around the steps inside it."""
-    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    for hook in before.values() if run else ():
-        hook(optimizer, (optimizer,), {})
-    optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = OrderedDict()
-    try:
-        yield
-    finally:
-        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
-    for hook in after.values() if run else ():
+def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, the optimizer's own, such that it runs none of torch's step hooks."""
+    method = type(optimizer).step
+    inner = getattr(step, "__wrapped__", step) if hasattr(step, "_wrapped_by_lr_sched") else step
+    if getattr(inner, "__func__", None) is method and type(optimizer).__module__.startswith("torch.optim."):
+        # The layer that runs the hooks also opens a profiler range, which costs a small model dearly.
+        return functools.partial(_bare_step, optimizer)
+
+    def muted(**options: Any) -> Any:
+        hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = OrderedDict()
+        try:
+            return step(**options)
+        finally:
+            optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+
+    return muted
+
+
+def _bare_step(optimizer: Any, **options: Any) -> Any:
+    step = type(optimizer).step.__wrapped__
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return step(optimizer, **options)
+    with torch.autograd.profiler.record_function(f"Optimizer.step#{type(optimizer).__name__}.step"):
+        return step(optimizer, **options)
+
+
+def lean_zero_grad(optimizer: Any) -> None:
+    """Spare the stock `zero_grad` its profiler range, which costs more than its work, unless one is read."""
+    stock = torch.optim.Optimizer.zero_grad
+    if type(optimizer).zero_grad is not stock or "zero_grad" in vars(optimizer):
+        return
+
+    def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
+        if not set_to_none or torch.autograd.profiler._is_profiler_enabled:
+            return stock(self, set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    optimizer.zero_grad = types.MethodType(zero_grad, optimizer)
+
+
+def run_step_hooks(optimizer: Any, step: Callable[..., Any], after: bool) -> None:
+    """Run the hooks that `step`, a result of `without_hooks`, leaves out."""
+    common: Any = sys.modules["torch.optim.optimizer"]
+    own = optimizer._optimizer_step_post_hooks if after else optimizer._optimizer_step_pre_hooks
+    shared = common._global_optimizer_post_hooks if after else common._global_optimizer_pre_hooks
+    for hook in [*own.values(), *(shared.values() if isinstance(step, functools.partial) else ())]:
         hook(optimizer, (optimizer,), {})
 
 

@@ -203,7 +203,8 @@ class Engine:
         self.team.watchdog.check()
         self.check_window_closed("optimizer.step()")
         parameters, known = _parameters(optimizer), self.reducer.index_of
-        if any(id(p) not in known and p.grad is not None for p in parameters):
+        strangers = not all(map(known.__contains__, map(id, parameters)))
+        if strangers and any(id(p) not in known and p.grad is not None for p in parameters):
             raise AbreastError(
                 "the optimizer has gained a parameter that this run does not know, whose gradient was not "
                 "reduced; after adding parameters, call run.prepare(model, optimizer) again"

@@ -43,6 +43,13 @@ class Transport:
         """In place: `flat` is cut into `sizes`, and everyone gets piece r from worker r."""
         return done
 
+    def all_gather_later(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        """`all_gather` for a worker that is done with the others' pieces, but has yet to fill its own.
+
+        It may do that until it calls this handle, or any other.
+        """
+        return lambda: self.all_gather(flat, sizes)()
+
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
         """Send `inputs[r]` to worker r and fill `outputs[r]` from it. Any strides, one dtype."""
         outputs[0].copy_(inputs[0])

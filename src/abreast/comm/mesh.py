@@ -32,7 +32,9 @@ class Mesh:
         self._watchdog = watchdog
         self._peers = {link.fileno(): peer for peer, link in links.items()}
         self._unread = {peer: bytearray() for peer in links}
-        self._unsent: dict[int, deque[tuple[memoryview, int | None]]] = {peer: deque() for peer in links}
+        self._unsent: dict[int, deque[tuple[bytes | memoryview, int | None]]] = {
+            peer: deque() for peer in links
+        }
         self._descriptors: dict[int, deque[int]] = {peer: deque() for peer in links}
         self._inbox: dict[int, dict[int, bytes]] = {}
         self._gone: set[int] = set()
@@ -47,7 +49,7 @@ class Mesh:
 
     def post(self, key: int, message: bytes, descriptor: int | None = None) -> None:
         """Never blocks: what the sockets do not take now goes out during the next wait."""
-        data = memoryview(_HEADER.pack(key, len(message)) + message)
+        data = _HEADER.pack(key, len(message)) + message
         for peer, unsent in self._unsent.items():
             unsent.append((data, None if descriptor is None else os.dup(descriptor)))
             self._send(peer)
@@ -108,7 +110,7 @@ class Mesh:
             if count == len(data):
                 unsent.popleft()
             else:
-                unsent[0] = (data[count:], None)
+                unsent[0] = (memoryview(data)[count:], None)
 
     def _receive(self, peer: int) -> None:
         try:

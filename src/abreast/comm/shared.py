@@ -18,7 +18,7 @@ from abreast.comm.mesh import Mesh
 from abreast.errors import AbreastError, MismatchError
 from abreast.layout import split_sizes
 
-_CHUNK = 1 << 18  # bytes summed at a time, so that the sum is still in the cache when it is copied
+_CHUNK = 1 << 20  # bytes summed at a time, so that the sum is still in the cache when it is copied
 _STAGE = 1 << 23  # bytes of an unshared tensor that pass through shared memory at a time
 _OUTBOX = -1  # the name of the region in which a worker puts what it sends
 
@@ -27,6 +27,12 @@ _OUTBOX = -1  # the name of the region in which a worker puts what it sends
 class _Operation:
     run: Callable[[], None]
     arrival: int | None = None  # once all have posted under this key, `run` does not block
+
+
+@dataclass
+class _Plan:
+    tag: bytes  # equal on all workers, or they are in different collectives
+    chunks: list[list[torch.Tensor]]  # of this worker's slice, each in every worker's memory
 
 
 class SharedTransport(Transport):
@@ -43,7 +49,7 @@ class SharedTransport(Transport):
         self._mesh = mesh
         self._regions: dict[tuple[int, int], torch.Tensor] = {}  # (owner, name) -> bytes
         self._names: dict[int, int] = {}  # address of an own region -> its name
-        self._plans: dict[tuple[object, ...], list[list[torch.Tensor]]] = {}
+        self._plans: dict[tuple[object, ...], _Plan] = {}
         self._queue: deque[_Operation] = deque()
         self._keys = itertools.count(0, 1 << 24)  # an operation numbers its rounds from its key
         mesh.on_descriptor = self._map
@@ -56,11 +62,14 @@ class SharedTransport(Transport):
 
     def all_reduce(self, tensor: torch.Tensor) -> Handle:
         self._count_all_reduce(tensor)
-        flat = tensor.detach().view(-1)
+        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
         sizes = split_sizes(flat.numel(), self.size)
         return self._in_place(b"sum", flat, sizes, self._sum, self._staged_sum)
 
     def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        return self.all_gather_later(flat, sizes)
+
+    def all_gather_later(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         self.bytes_sent += sizes[self.rank] * flat.element_size() * (self.size - 1)
         return self._in_place(b"gather", flat, sizes, self._spread, self._staged_gather)
 
@@ -133,26 +142,29 @@ class SharedTransport(Transport):
         name = self._names.get(flat.untyped_storage().data_ptr())
         if name is None:
             return self._enqueue(_Operation(lambda: staged(key, flat, sizes)))
-        place = (name, flat.dtype, flat.storage_offset(), *sizes)
-        tag = verb + repr(place).encode()
+        place = (verb, name, flat.dtype, flat.storage_offset(), *sizes)
+        plan = self._plans.get(place) or self._plans.setdefault(place, _Plan(repr(place).encode(), []))
 
         def run() -> None:
-            if any(other != tag for other in self._mesh.collect(key).values()):
-                raise _mismatch()
-            if place not in self._plans:
+            for other in self._mesh.collect(key).values():
+                if other != plan.tag:
+                    raise _mismatch()
+            if not plan.chunks:  # the peers' regions are known only once they have arrived
                 start = int(flat.storage_offset()) + sum(sizes[: self.rank])
                 copies = [self._regions[owner, name].view(flat.dtype) for owner in range(self.size)]
-                cut = [c[start : start + sizes[self.rank]].split(_CHUNK // c.element_size()) for c in copies]
-                self._plans[place] = [list(chunk) for chunk in zip(*cut, strict=True)]
-            for chunk in self._plans[place]:
+                step = _CHUNK // flat.element_size() if verb == b"sum" else flat.numel()
+                cut = [copy[start : start + sizes[self.rank]].split(step) for copy in copies]
+                plan.chunks += map(list, zip(*cut, strict=True))
+            for chunk in plan.chunks:
                 direct(chunk)
             self._mesh.post(key + 1, b"")
 
-        # Work that is ready is done now, while its data is still in the cache.
+        self._mesh.post(key, plan.tag)
+        handle = self._enqueue(_Operation(run, key if verb == b"sum" else None), key + 1)
+        # Sums that are ready are done now, while their data is still in the cache.
         while self._queue and (head := self._queue[0].arrival) is not None and self._mesh.arrived(head):
             self._queue.popleft().run()
-        self._mesh.post(key, tag)
-        return self._enqueue(_Operation(run, key), key + 1)
+        return handle
 
     def _sum(self, copies: list[torch.Tensor]) -> None:
         own = copies[self.rank]

@@ -1,8 +1,9 @@
 """A sum over workers in which only a narrow type travels.
 
 An all-reduce in that type would overflow or wrap. Here worker r receives chunk r from everyone,
-sums in float32, and sends the result to all: the same bytes as a ring all-reduce. Each block of
-values has a scale of its own, so large and tiny gradients both keep their digits.
+sums in float32, and sends the result to all: the same bytes as a ring all-reduce. Two workers
+simply swap everything, which is those bytes again, in one round. Each block of values has a scale
+of its own, so large and tiny gradients both keep their digits.
 """
 
 from collections.abc import Iterator
@@ -29,16 +30,28 @@ class NarrowSum:
         self._blocks = (torch.view_as_real(flat) if flat.is_complex() else flat).view(-1, BLOCK)
         self._dtype = dtype
         self._keep_error = keep_error
+        self._terms: list[torch.Tensor] = []  # of the result: per block, a row of its values and scale
+        # On the CPU, work on pieces that stay in the cache from one pass to the next.
+        self._piece = 1024 if flat.is_cpu else max(len(self._blocks), 1)
         self._width = BLOCK * dtype.itemsize + _SCALE_BYTES * (dtype in _PEAK)
 
     def rounds(self, transport: Transport) -> Iterator[Handle]:
+        if transport.size > 2:
+            yield from self._scatter_and_gather(transport)
+            return
+        wire = self._blocks.new_empty(transport.size, len(self._blocks), self._width, dtype=torch.int8)
+        self._terms = list(wire)
+        self._encode(self._blocks, wire[transport.rank])
+        yield transport.all_gather(wire.view(-1), [wire[0].numel()] * transport.size)
+
+    def _scatter_and_gather(self, transport: Transport) -> Iterator[Handle]:
         rank, sizes = transport.rank, split_sizes(len(self._blocks), transport.size)
         chunks = self._blocks.split(sizes)
-        # One row of bytes per block: its values, then its scale.
-        self._wire = self._blocks.new_empty(len(self._blocks), self._width, dtype=torch.int8)
-        outgoing = list(self._wire.split(sizes))
-        own_rows, outgoing[rank] = outgoing[rank], self._wire[:0]
-        incoming = [self._wire.new_empty(sizes[rank] * (r != rank), self._width) for r in range(len(sizes))]
+        wire = self._blocks.new_empty(len(self._blocks), self._width, dtype=torch.int8)
+        self._terms = [wire]
+        outgoing = list(wire.split(sizes))
+        own_rows, outgoing[rank] = outgoing[rank], wire[:0]
+        incoming = [wire.new_empty(sizes[rank] * (r != rank), self._width) for r in range(len(sizes))]
         for other, chunk in enumerate(chunks):
             if other != rank:
                 self._encode(chunk, outgoing[other])
@@ -50,20 +63,22 @@ class NarrowSum:
                 self._add(total, rows, 1)
         self._encode(total, own_rows)
         chunks[rank].copy_(total)
-        yield transport.all_gather(self._wire.view(-1), [size * self._width for size in sizes])
+        yield transport.all_gather(wire.view(-1), [size * self._width for size in sizes])
 
     def finite(self) -> bool:
-        values, scales = self._split(self._wire)
-        return bool((values if scales is None else scales).isfinite().all())
+        parts = map(self._split, self._terms)
+        return all(bool((values if scales is None else scales).isfinite().all()) for values, scales in parts)
 
     def write_result(self) -> None:
-        values, scales = self._split(self._wire)
-        if scales is None:
-            self._blocks.copy_(values)
-        elif self._blocks.element_size() < 4:
-            self._blocks.copy_(values * scales)
-        else:
-            self._blocks.copy_(values).mul_(scales)
+        narrow = self._blocks.element_size() < 4
+        total = torch.empty_like(self._blocks, dtype=torch.float32) if narrow else self._blocks
+        for start in range(0, len(total), self._piece):
+            piece = total[start : start + self._piece]
+            values, scales = self._split(self._terms[0][start : start + self._piece])
+            piece.copy_(values) if scales is None else piece.copy_(values).mul_(scales)
+            for rows in self._terms[1:]:
+                self._add(piece, rows[start : start + self._piece], 1)
+        self._blocks.copy_(total)
 
     def _split(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self._dtype not in _PEAK:
@@ -71,8 +86,10 @@ class NarrowSum:
         return rows[:, :-_SCALE_BYTES].view(self._dtype), rows[:, -_SCALE_BYTES:].view(torch.float32)
 
     def _encode(self, blocks: torch.Tensor, rows: torch.Tensor) -> None:
-        if not len(blocks):
-            return
+        for start in range(0, len(blocks), self._piece):
+            self._encode_piece(blocks[start : start + self._piece], rows[start : start + self._piece])
+
+    def _encode_piece(self, blocks: torch.Tensor, rows: torch.Tensor) -> None:
         values, scales = self._split(rows)
         if scales is None:
             values.copy_(blocks)

@@ -35,6 +35,8 @@ class Bucket:
             tensors=list(self.views.values()),
             flat=self.flat,
         )
+        self._places = [(t.shape, t.stride(), t.storage_offset()) for t in self.views.values()]
+        self._addresses = [view.data_ptr() for view in self.views.values()]
         ends = [start + p.numel() for start, p in zip(starts, parameters.values(), strict=True)]
         gaps = [i for stop, start in zip(ends, [*starts[1:], end], strict=True) for i in range(stop, start)]
         self._gaps = torch.tensor(gaps, dtype=torch.int64, device=first.device)
@@ -49,6 +51,10 @@ class Bucket:
         self.fresh = []
         self.missing = len(self.views) + self.held
         self.claimed = self.launched = False
+        if list(map(torch.Tensor.data_ptr, self.gradients.tensors)) != self._addresses:
+            # `p.grad.data = ...` has pointed a view elsewhere. Bring it back, values and all.
+            for view, place in zip(self.gradients.tensors, self._places, strict=True):
+                view.data = self.whole.as_strided(*place).copy_(view)
 
     def claim(self, carry: dict[int, torch.Tensor]) -> None:
         """Before the first write of a pass: move earlier gradients that live here out of the way."""

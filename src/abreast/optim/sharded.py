@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from abreast import _torch
 from abreast.comm.replicate import replicate
@@ -30,6 +31,7 @@ _COUPLED = ("LBFGS", "SAM", "Prodigy", "DAdapt", "DoG", "ZeroRedundancyOptimizer
 class Shard:
     parameter: torch.Tensor
     home: torch.Tensor  # the parameter's memory, inside a flat buffer
+    address: int  # of that memory
     spans: dict[int, tuple[int, int]]  # by owner; elements count in the order of memory
     piece: torch.Tensor | None  # what this worker's optimizer sees: the parameter, a slice, or nothing
 
@@ -45,28 +47,37 @@ def check_shardable(optimizer: torch.optim.Optimizer) -> None:
 class ShardedStep:
     """Parameters are shared out when they first have a gradient, so frozen ones cost nothing."""
 
-    def __init__(self, team: Team, optimizer: torch.optim.Optimizer, number: int) -> None:
+    def __init__(
+        self, team: Team, optimizer: torch.optim.Optimizer, step: Callable[..., Any], number: int
+    ) -> None:
         self.shards: dict[int, Shard] = {}  # by the id of the parameter
         self._team = team
         self._optimizer = optimizer
+        self._own_step = _torch.without_hooks(optimizer, step)
         self._call = f"optimizer.step (optimizer {number})"
+        # On a channel of its own, the step cannot meet any other call, and so needs no announcement.
+        self._private = team.device.type == "cpu"
+        self._channel = team.open_channel(dist.new_group) if self._private else team.data
         self._flats: list[tuple[torch.Tensor, list[int]]] = []
         optimizer.register_state_dict_pre_hook(_refuse_state_dict)
         optimizer.register_load_state_dict_post_hook(lambda _: self.cut_state())
         self.cut_state()
 
-    def __call__(self, step: Callable[[], Any]) -> Any:
-        with _torch.step_hooks_outside(self._optimizer):
-            replies = self._team.exchange(self._call)
-            if len(replies) < self._team.size:
-                self._brief_dry_workers(min(replies))
-            return self._step(step)
+    def __call__(self, **options: Any) -> Any:
+        team = self._team
+        _torch.run_step_hooks(self._optimizer, self._own_step, after=False)
+        if self._private and not team.joining:
+            team.watchdog.enter(self._call)
+        elif len(replies := team.exchange(self._call)) < team.size:
+            self._brief_dry_workers(min(replies))
+        result = self._step(options)
+        _torch.run_step_hooks(self._optimizer, self._own_step, after=True)
+        return result
 
-    def serve(self, call: str, replies: Replies, step: Callable[[], Any]) -> None:
+    def serve(self, call: str, replies: Replies) -> None:
         if call == self._call:
             self._brief_dry_workers(min(replies))
-            with _torch.step_hooks_outside(self._optimizer, run=False):
-                self._step(step)
+            self._step({})
 
     def state_dict(self) -> dict[str, Any]:
         """What a dry worker falls behind on. It has kept its part of the state up to date."""
@@ -102,7 +113,7 @@ class ShardedStep:
         for (dtype, can_cut), members in kinds.items():
             divide = partition.slices if can_cut else partition.whole_tensors
             parts = divide([parameter.numel() for parameter in members], self._team.size)
-            flat = self._team.data.empty(sum(parts.sizes), dtype, self._team.device)
+            flat = self._channel.empty(sum(parts.sizes), dtype, self._team.device)
             self._flats.append((flat, parts.sizes))
             for index, parameter in enumerate(members):
                 home = _torch.alias(flat, parts.starts[index], parameter)
@@ -110,35 +121,38 @@ class ShardedStep:
                 piece = parameter if self._team.rank in spans else None
                 if piece is not None and len(spans) > 1:
                     piece = in_memory_order(home, home)[slice(*spans[self._team.rank])]
-                self.shards[id(parameter)] = Shard(parameter, home, spans, piece)
+                self.shards[id(parameter)] = Shard(parameter, home, home.data_ptr(), spans, piece)
                 _move_home(parameter, home)
 
-    def _step(self, step: Callable[[], Any]) -> Any:
-        groups, state = self._optimizer.param_groups, self._optimizer.state
+    def _step(self, options: dict[str, Any]) -> Any:
+        groups, state, shards = self._optimizer.param_groups, self._optimizer.state, self.shards
         originals = [group["params"] for group in groups]
         active = [[p for p in parameters if p.grad is not None] for parameters in originals]
-        self._assign([p for parameters in active for p in parameters if id(p) not in self.shards])
-        for shard in self.shards.values():
-            if shard.parameter.data_ptr() != shard.home.data_ptr():  # `p.data = ...` moved it
+        if new := [p for parameters in active for p in parameters if id(p) not in shards]:
+            self._assign(new)
+        for shard in shards.values():
+            if shard.parameter.data_ptr() != shard.address:  # `p.data = ...` moved it
                 _move_home(shard.parameter, shard.home)
+        waits = [self._channel.all_gather_later(flat, sizes) for flat, sizes in self._flats]
         cut: list[Shard] = []
         try:
             for group, parameters in zip(groups, active, strict=True):
-                shards = [shard for p in parameters if (shard := self.shards[id(p)]).piece is not None]
-                group["params"] = [shard.piece for shard in shards]
-                cut += [shard for shard in shards if shard.piece is not shard.parameter]
+                own = [shard for p in parameters if (shard := shards[id(p)]).piece is not None]
+                group["params"] = [shard.piece for shard in own]
+                cut += [shard for shard in own if shard.piece is not shard.parameter]
             for shard in cut:
                 assert shard.piece is not None and shard.parameter.grad is not None
                 gradient = in_memory_order(shard.parameter.grad.to_dense(), shard.home)
                 shard.piece.grad = gradient[slice(*shard.spans[self._team.rank])]
                 state[shard.piece] = state[shard.parameter]
-            result = step()
+            _torch.note_step_called(self._optimizer)
+            result = self._own_step(**options)
         finally:
             for group, parameters in zip(groups, originals, strict=True):
                 group["params"] = parameters
             for shard in cut:
                 state.pop(shard.piece, None)  # type: ignore[arg-type]
-        for wait in [self._team.data.all_gather(flat, sizes) for flat, sizes in self._flats]:
+        for wait in waits:
             wait()
         for parameters in active:
             torch.autograd.graph.increment_version(parameters)

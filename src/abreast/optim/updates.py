@@ -63,11 +63,11 @@ class Updates:
             return
         earlier = getattr(optimizer.step, "abreast", None)
         move_state(optimizer)
+        _torch.lean_zero_grad(optimizer)
         shard = self._shard and self._team.size > 1
+        own = optimizer.step if earlier is None else earlier.step
         entry = Prepared(
-            optimizer,
-            optimizer.step if earlier is None else earlier.step,
-            ShardedStep(self._team, optimizer, len(self.prepared)) if shard else None,
+            optimizer, own, ShardedStep(self._team, optimizer, own, len(self.prepared)) if shard else None
         )
         self.prepared.append(entry)
 
@@ -85,7 +85,7 @@ class Updates:
     def serve(self, call: str, replies: Replies) -> None:
         for entry in self.prepared:
             if entry.sharded is not None:
-                entry.sharded.serve(call, replies, entry.step)
+                entry.sharded.serve(call, replies)
 
     def state_dict(self) -> dict[str, Any]:
         return {"count": self.count}
@@ -103,7 +103,7 @@ class Updates:
             _torch.note_step_called(optimizer)
             return loss
         if entry.sharded is not None:
-            result = entry.sharded(functools.partial(entry.step, **kwargs))
+            result = entry.sharded(**kwargs)
         elif closure is None:
             result = entry.step(**kwargs)
         else:
