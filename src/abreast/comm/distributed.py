@@ -13,6 +13,8 @@ from abreast.comm.base import Handle, Transport, as_bytes, done
 from abreast.comm.watchdog import POLL_SECONDS, Watchdog
 
 _POLL = datetime.timedelta(seconds=POLL_SECONDS)
+_SWAP_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its round trips
+_SHIFT_WORKERS = 8  # each shift greets every worker, so beyond this many broadcasts cost less
 _FRAME = 256  # messages that fit, with their length, take one collective; longer ones take two
 
 
@@ -30,6 +32,8 @@ class TorchTransport(Transport):
             return done
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
+        if self.name == "gloo" and self.size == 2 and tensor.nbytes <= _SWAP_BYTES:
+            return self._swap_and_add(tensor)
         if self.name == "hccl" and tensor.dtype == torch.float64:
             return self._gather_and_sum(tensor)
         self._count_all_reduce(tensor)
@@ -40,7 +44,11 @@ class TorchTransport(Transport):
         self.bytes_sent += pieces[self.rank].nbytes * (self.size - 1)
         if self.name != "gloo" and len(set(sizes)) == 1 and sizes[0]:
             return self._handle(self._group.allgather([pieces], [pieces[self.rank]]))
-        # Broadcasts allow unequal sizes, and on gloo they spare all_gather's staging copy.
+        # gloo's own all_gather needs equal sizes and a staging copy. Its broadcasts need neither, but
+        # two in opposite directions take turns on the link.
+        if self.name == "gloo" and self.size <= _SHIFT_WORKERS and all(sizes):
+            own, distances = pieces[self.rank], range(1, self.size)
+            return self._handle(*(self._shift(own, pieces[self.rank - d], d) for d in distances))
         works = []
         for source, piece in enumerate(pieces):
             if piece.numel():
@@ -99,6 +107,25 @@ class TorchTransport(Transport):
         self.bytes_sent += width * (self.size - 1)
         self._handle(self._group.allgather([rows], [own]))()
         return [row.numpy().tobytes() for row in rows]
+
+    def _swap_and_add(self, tensor: torch.Tensor) -> Handle:
+        """For two workers, one round trip with the bytes of gloo's ring, which takes several."""
+        other = torch.empty_like(tensor)
+        self.bytes_sent += tensor.nbytes
+        wait = self._handle(self._shift(as_bytes(tensor), as_bytes(other), 1))
+
+        def finish() -> None:
+            wait()
+            tensor.add_(other)
+
+        return finish
+
+    def _shift(self, sent: torch.Tensor, received: torch.Tensor, distance: int) -> Any:
+        """Send bytes to the worker `distance` ahead, and receive from the one as far behind."""
+        ranks = range(self.size)
+        sent_sizes = [len(sent) * (rank == (self.rank + distance) % self.size) for rank in ranks]
+        received_sizes = [len(received) * (rank == (self.rank - distance) % self.size) for rank in ranks]
+        return self._group.alltoall_base(received, sent, received_sizes, sent_sizes, dist.AllToAllOptions())
 
     def _gather_and_sum(self, tensor: torch.Tensor) -> Handle:
         """Most Ascend chips cannot reduce float64, but they can move its bytes."""

@@ -2,7 +2,7 @@
 
 import copy
 
-from abreast.compression.base import BLOCK, Compressor, Gradients
+from abreast.compression.base import BLOCK, Compressor, Gradients, Residuals
 from abreast.compression.powersgd import PowerSGD
 from abreast.compression.quantize import Quantize
 from abreast.errors import check_choice
@@ -34,3 +34,10 @@ def resolve(compression: "str | Compressor | None") -> Compressor | None:
 def describe(compressor: Compressor | None) -> str:
     """Text that is the same on workers whose compressors have the same settings."""
     return repr(compressor) if isinstance(compressor, (PowerSGD, Quantize)) else type(compressor).__name__
+
+
+def residuals_due(compressor: Compressor | None) -> Residuals | None:
+    """The residuals that one of our compressors is going to add in this step."""
+    if isinstance(compressor, PowerSGD) and compressor._step < compressor.start_step:
+        return None
+    return compressor._residuals if type(compressor) in (PowerSGD, Quantize) else None  # type: ignore[union-attr]

@@ -1,7 +1,7 @@
 """The protocol between the reducer and a compressor."""
 
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -24,6 +24,7 @@ class Gradients:
     parameters: list[torch.Tensor]
     tensors: list[torch.Tensor]
     flat: torch.Tensor
+    _corrected: set[str] = field(default_factory=set)  # whose residuals were added while packing
 
 
 @runtime_checkable
@@ -60,9 +61,16 @@ class Residuals(dict[str, torch.Tensor]):
 
     def add_to(self, gradients: Gradients) -> None:
         for name, tensor in zip(gradients.names, gradients.tensors, strict=True):
-            if name in self:
+            if name in self and name not in gradients._corrected:
                 tensor.add_(self.like(name, tensor))
+        gradients._corrected.clear()
+
+    def write_corrected(self, gradients: Gradients, name: str, gradient: torch.Tensor, scale: float, out: torch.Tensor) -> None:
+        """Pack a gradient and add its residual in one pass over memory."""
+        torch.add(self.like(name, out), gradient, alpha=scale, out=out)
+        gradients._corrected.add(name)
 
 
 def all_finite(tensors: list[torch.Tensor]) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in tensors)
+    sums = [tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors]
+    return all(bool(total.isfinite()) for total in sums)

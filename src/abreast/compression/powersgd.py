@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,22 +15,31 @@ from abreast.errors import check_choice, check_count
 from abreast.layout import offsets
 
 
+_GROUP_BYTES = 1 << 18  # small collectives cost mostly latency, so buckets wait until they have this much
+
+
 @dataclass
 class _Matrix:
-    """M ≈ left @ right.T, where M is this worker's gradient plus its residual."""
+    """M ≈ left @ right, where M is this worker's gradient plus its residual."""
 
     key: str
+    gradients: Gradients  # its bucket
     values: torch.Tensor  # [rows, columns]
-    left: torch.Tensor  # [rows, rank], orthonormal, the same on all workers
-    right: torch.Tensor  # [columns, rank], summed over workers
-    own_right: torch.Tensor  # this worker's part of that sum
+    left: torch.Tensor  # [rows, rank]: first M times the start, then an orthonormal basis of that summed
+    right: torch.Tensor = field(init=False)  # [rank, columns], summed over workers
+    own_right: torch.Tensor = field(init=False)  # this worker's part of that sum
 
 
 @dataclass
-class _Bucket:
-    gradients: Gradients
-    matrices: list[_Matrix]
-    received: list[torch.Tensor]
+class _Step:
+    """What has been done in the current reduction."""
+
+    transport: Transport
+    buckets: list[Gradients] = field(default_factory=list)
+    matrices: list[_Matrix] = field(default_factory=list)
+    received: list[torch.Tensor] = field(default_factory=list)
+    unsent: list[_Matrix] = field(default_factory=list)
+    unsent_whole: list[torch.Tensor] = field(default_factory=list)
 
 
 class PowerSGD:
@@ -74,7 +83,7 @@ class PowerSGD:
         self.warm_start = warm_start
         self.seed = seed
         self.in_use = False
-        self._buckets: list[_Bucket] = []
+        self._current: _Step | None = None
         self.load_state_dict({"step": 0, "residuals": {}, "factors": {}})
 
     def __repr__(self) -> str:
@@ -86,61 +95,62 @@ class PowerSGD:
         return self.dtype is None
 
     def reduce(self, gradients: Gradients, transport: Transport) -> Iterator[Handle]:
-        bucket = _Bucket(gradients, [], [])
-        self._buckets.append(bucket)
+        step = self._current = self._current or _Step(transport)
+        step.buckets.append(gradients)
         if self._step < self.start_step or gradients.flat.is_complex():
             yield from self._sum(gradients.flat, transport)
-            bucket.received.append(gradients.flat)
+            step.received.append(gradients.flat)
             return
         self._residuals.add_to(gradients)
         matrices, whole = self._as_matrices(gradients)
-        ranks = [min(self.rank, *m.shape) for m in matrices.values()]
-        like = gradients.flat.new_empty(0, dtype=torch.promote_types(gradients.flat.dtype, torch.float32))
-
-        shapes = [(len(m), rank) for m, rank in zip(matrices.values(), ranks, strict=True)]
-        first, views = self._buffer(like, shapes + [tensor.shape for tensor in whole])
-        lefts, copies = views[: len(shapes)], views[len(shapes) :]
-        for (key, matrix), left in zip(matrices.items(), lefts, strict=True):
-            torch.mm(matrix.to(like.dtype), self._start(key, matrix.shape[1], left), out=left)
-        for copy, tensor in zip(copies, whole, strict=True):
-            copy.copy_(tensor)
-        yield from self._sum(first, transport)
-        bucket.received.append(first)
-        for copy, tensor in zip(copies, whole, strict=True):
-            tensor.copy_(copy)
-        if not matrices:
-            return
-
-        # Right factors are held transposed, [rank, columns], which is the fast way round.
-        shapes = [(rank, m.shape[1]) for m, rank in zip(matrices.values(), ranks, strict=True)]
-        second, rights = self._buffer(like, shapes)
-        own, own_rights = self._buffer(like, shapes)
-        for (key, matrix), left, right, own_right in zip(
-            matrices.items(), lefts, rights, own_rights, strict=True
-        ):
-            basis = torch.linalg.qr(left.nan_to_num(0, 0, 0)).Q
-            torch.mm(basis.T, matrix.to(like.dtype), out=right)
-            bucket.matrices.append(_Matrix(key, matrix, basis, right.T, own_right.T))
-        own.copy_(second)
-        error = yield from self._sum(second, transport)
-        if error is not None:
-            own.sub_(error)
-        bucket.received.append(second)
+        for key, matrix in matrices.items():
+            wide = matrix.to(_widened(matrix.dtype))
+            step.unsent.append(_Matrix(key, gradients, matrix, wide @ self._start(key, wide).T))
+        step.unsent_whole += whole
+        if sum(t.nbytes for t in (*(m.left for m in step.unsent), *step.unsent_whole)) >= _GROUP_BYTES:
+            yield from self._send(step)
 
     def finish(self, used: Set[str]) -> None:
-        buckets, self._buckets = self._buckets, []
-        if not all_finite([tensor for bucket in buckets for tensor in bucket.received]):
-            for bucket in buckets:
-                bucket.gradients.flat.fill_(math.nan)
+        step, self._current = self._current, None
+        if step is None:
+            return
+        for wait in self._send(step):
+            wait()
+        if not all_finite(step.received):
+            for gradients in step.buckets:
+                gradients.flat.fill_(math.nan)
             return
         self._step += 1
-        for bucket in buckets:
-            tensors = dict(zip(bucket.gradients.names, bucket.gradients.tensors, strict=True))
-            for matrix in bucket.matrices:
-                if self.batched:
-                    self._finish_batched(matrix, bucket.gradients, used)
-                elif matrix.key in used:
-                    self._finish_layer(matrix, tensors[matrix.key])
+        tensors = {name: t for g in step.buckets for name, t in zip(g.names, g.tensors, strict=True)}
+        for matrix in reversed(step.matrices):  # the last ones are still in the cache
+            if self.batched:
+                self._finish_batched(matrix, used)
+            elif matrix.key in used:
+                self._finish_layer(matrix, tensors[matrix.key])
+
+    def _send(self, step: _Step) -> Iterator[Handle]:
+        """One power iteration on what is unsent, in two sums."""
+        matrices, whole, step.unsent, step.unsent_whole = step.unsent, step.unsent_whole, [], []
+        if not (parts := [matrix.left for matrix in matrices] + whole):
+            return
+        first, views = self._join(parts)
+        yield from self._sum(first, step.transport)
+        step.received.append(first)
+        for tensor, total in zip(whole, views[len(matrices) :], strict=True):
+            tensor.copy_(total)
+        if not matrices:
+            return
+        for matrix, total in zip(matrices, views, strict=False):
+            matrix.left = torch.linalg.qr(total.to(matrix.left.dtype)).Q
+            matrix.own_right = matrix.left.T @ matrix.values.to(matrix.left.dtype)
+        second, views = self._join([matrix.own_right for matrix in matrices])
+        error = yield from self._sum(second, step.transport)
+        step.received.append(second)
+        step.matrices += matrices
+        for matrix, total in zip(matrices, views, strict=True):
+            matrix.right = total.to(matrix.left.dtype)
+            if error is not None:
+                matrix.own_right -= error.as_strided(total.shape, total.stride(), total.storage_offset())
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step, "residuals": dict(self._residuals), "factors": dict(self._factors)}
@@ -150,7 +160,7 @@ class PowerSGD:
         self._residuals = Residuals({name: tensor.clone() for name, tensor in state["residuals"].items()})
         self._factors = {name: tensor.clone() for name, tensor in state["factors"].items()}
         self._randoms: dict[str, torch.Tensor] = {}
-        self._buckets = []
+        self._current = None
 
     def _as_matrices(self, gradients: Gradients) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
         """What is compressed, by key, and what is sent whole."""
@@ -172,11 +182,12 @@ class PowerSGD:
         sent = (rows + columns) * min(self.rank, rows, columns)
         return sent * self.min_compression_rate < rows * columns
 
-    def _buffer(self, like: torch.Tensor, shapes: list[Any]) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        numels = [math.prod(shape) for shape in shapes]
-        *starts, end = offsets(numels, 1 if self.dtype is None else BLOCK)
-        flat = like.new_zeros(end)
-        return flat, [flat[s : s + n].view(shape) for s, n, shape in zip(starts, numels, shapes, strict=True)]
+    def _join(self, parts: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Copies of the parts, as views of one flat tensor."""
+        *starts, end = offsets([part.numel() for part in parts], 1 if self.dtype is None else BLOCK)
+        flat = parts[0].new_zeros(end, dtype=_widened(*(part.dtype for part in parts)))
+        pairs = zip(starts, parts, strict=True)
+        return flat, [flat[start : start + part.numel()].view(part.shape).copy_(part) for start, part in pairs]
 
     def _sum(self, flat: torch.Tensor, transport: Transport) -> Generator[Handle, None, torch.Tensor | None]:
         """Sum in place. Returns what rounding to the wire's type lost on this worker."""
@@ -189,25 +200,25 @@ class PowerSGD:
         total.write_result()
         return error
 
-    def _start(self, key: str, columns: int, left: torch.Tensor) -> torch.Tensor:
+    def _start(self, key: str, matrix: torch.Tensor) -> torch.Tensor:
         """The right factor from which this step's power iteration starts."""
-        shape = (columns, left.shape[1])
-        if key not in self._randoms or not self.warm_start:
-            seed = rng.derive(self.seed, key, 0 if self.warm_start else self._step)
-            random = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-            self._randoms[key] = (random / math.sqrt(columns)).to(left)
+        shape = (min(self.rank, *matrix.shape), matrix.shape[1])
+        random = self._randoms.get(key)
+        if random is None or random.shape != shape or not self.warm_start:
+            generator = torch.Generator().manual_seed(rng.derive(self.seed, key, not self.warm_start and self._step))
+            random = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            random = self._randoms[key] = random.to(matrix) / math.sqrt(shape[1])
         last = self._factors.get(key)
         if last is None or last.shape != shape:
-            return self._randoms[key]
+            return random
         # A little of the random start brings back directions that the last gradient lacked.
-        return torch.add(last.to(left), self._randoms[key], alpha=0.01)
+        return torch.add(last.to(matrix), random, alpha=0.01)
 
     def _remember(self, matrix: _Matrix) -> None:
         if self.warm_start:
             # Scaled by the peak first, so that the squares of tiny or huge gradients stay in range.
-            tiny = torch.finfo(matrix.right.dtype).tiny
-            right = matrix.right / matrix.right.abs().amax().clamp(min=tiny)
-            self._factors[matrix.key] = right / right.norm(dim=0).clamp(min=1e-3)
+            right = matrix.right / matrix.right.abs().amax().clamp_(min=torch.finfo(matrix.right.dtype).tiny)
+            self._factors[matrix.key] = right.div_(right.norm(dim=1, keepdim=True).clamp_(min=1e-3))
 
     def _finish_layer(self, matrix: _Matrix, gradient: torch.Tensor) -> None:
         self._remember(matrix)
@@ -215,20 +226,25 @@ class PowerSGD:
         if self.error_feedback:
             residual = self._residuals.like(matrix.key, gradient)
             if residual.is_contiguous():
-                torch.addmm(matrix.values, left, own_right.T, alpha=-1, out=residual.flatten(1))
+                torch.addmm(matrix.values, left, own_right, alpha=-1, out=residual.flatten(1))
             else:
-                residual.copy_(torch.addmm(matrix.values, left, own_right.T, alpha=-1).view(gradient.shape))
+                residual.copy_(torch.addmm(matrix.values, left, own_right, alpha=-1).view(gradient.shape))
         if gradient.is_contiguous():
-            torch.mm(left, right.T, out=gradient.flatten(1))
+            torch.mm(left, right, out=gradient.flatten(1))
         else:
-            gradient.copy_((left @ right.T).view(gradient.shape))
+            gradient.copy_((left @ right).view(gradient.shape))
 
-    def _finish_batched(self, matrix: _Matrix, gradients: Gradients, used: Set[str]) -> None:
+    def _finish_batched(self, matrix: _Matrix, used: Set[str]) -> None:
         self._remember(matrix)
-        flat, square = gradients.flat, matrix.values.to(matrix.left.dtype)
+        gradients, square = matrix.gradients, matrix.values.to(matrix.left.dtype)
+        flat = gradients.flat
         if self.error_feedback:
-            flat.copy_(square.addmm_(matrix.left, matrix.own_right.T, alpha=-1).view(-1)[: len(flat)])
+            flat.copy_(square.addmm_(matrix.left, matrix.own_right, alpha=-1).view(-1)[: len(flat)])
             for name, error in zip(gradients.names, gradients.tensors, strict=True):
                 if name in used:
                     self._residuals.like(name, error).copy_(error)
-        flat.copy_(torch.mm(matrix.left, matrix.right.T, out=square).view(-1)[: len(flat)])
+        flat.copy_(torch.mm(matrix.left, matrix.right, out=square).view(-1)[: len(flat)])
+
+
+def _widened(*dtypes: torch.dtype) -> torch.dtype:
+    return torch.float64 if torch.float64 in dtypes else torch.float32

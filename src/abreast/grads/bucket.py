@@ -4,7 +4,7 @@ import torch
 
 from abreast import _torch, layout
 from abreast.comm import Transport
-from abreast.compression import Gradients
+from abreast.compression.base import Gradients, Residuals
 from abreast.errors import AbreastError
 
 TAIL = 8  # spare elements at the end, in which a step's header can ride
@@ -37,6 +37,7 @@ class Bucket:
         )
         self._places = [(t.shape, t.stride(), t.storage_offset()) for t in self.views.values()]
         self._addresses = [view.data_ptr() for view in self.views.values()]
+        self._names = dict(zip(parameters, self.gradients.names, strict=True))
         ends = [start + p.numel() for start, p in zip(starts, parameters.values(), strict=True)]
         gaps = [i for stop, start in zip(ends, [*starts[1:], end], strict=True) for i in range(stop, start)]
         self._gaps = torch.tensor(gaps, dtype=torch.int64, device=first.device)
@@ -49,6 +50,7 @@ class Bucket:
 
     def reset(self) -> None:
         self.fresh = []
+        self.gradients._corrected.clear()
         self.missing = len(self.views) + self.held
         self.claimed = self.launched = False
         if list(map(torch.Tensor.data_ptr, self.gradients.tensors)) != self._addresses:
@@ -71,13 +73,15 @@ class Bucket:
             if index in carry and not carry[index].is_sparse and carry[index].data_ptr() == view.data_ptr():
                 carry[index] = view.clone()
 
-    def pack(self, gradients: dict[int, torch.Tensor], scale: float, filled: set[int]) -> None:
+    def pack(self, gradients: dict[int, torch.Tensor], scale: float, filled: set[int], residuals: Residuals | None = None) -> None:
         """Add scaled gradients to their views. Views that are not `filled` are overwritten."""
         new = [index for index in gradients if index not in filled]
         if len(new) < len(gradients):
             again = [index for index in gradients if index in filled]
             _torch.foreach_add_([self.views[i] for i in again], [gradients[i] for i in again], alpha=scale)
-        if len(new) == 1:
+        if len(new) == 1 and residuals and (name := self._names[new[0]]) in residuals:
+            residuals.write_corrected(self.gradients, name, gradients[new[0]], scale, self.views[new[0]])
+        elif len(new) == 1:
             torch.mul(gradients[new[0]], scale, out=self.views[new[0]])
         elif new:
             views = [self.views[index] for index in new]

@@ -97,7 +97,9 @@ class Buckets:
     def finish(self, used: Collection[int], names: list[str]) -> None:
         self.wait()
         if self.compressor is not None and any(bucket.launched for bucket in self.all):
+            before = self._team.data.bytes_sent
             self.compressor.finish({names[index] for index in used})
+            self.sent_bytes += self._team.data.bytes_sent - before
 
     def reorder(self, ready: tuple[int, ...], last: Bucket | None) -> None:
         """Next time, go in the order in which buckets filled, so that none holds up another."""

@@ -17,7 +17,8 @@ import torch
 
 from abreast import _torch
 from abreast.comm.team import Team
-from abreast.compression import Compressor
+from abreast.compression import Compressor, residuals_due
+from abreast.compression.base import Residuals
 from abreast.errors import AbreastError
 from abreast.grads import header, hooks
 from abreast.grads.bucket import Bucket
@@ -37,6 +38,7 @@ class _Pass:
     scale: float = 0.0
     packing: bool = False
     rider: Bucket | None = None
+    residuals: Residuals | None = None
     seen: set[int] = field(default_factory=set)
     outside: set[int] = field(default_factory=set)  # gradients that wait in `.grad` until the end
     ready: list[int] = field(default_factory=list)
@@ -257,7 +259,9 @@ class Reducer:
         current.scale = intent.factor / window.unit
         # Lanes close in order, so the buckets are free for a later lane only when it closes.
         current.packing = bool(current.scale) and (intent.closing or intent.lane == 0)
-        if intent.closing and self._can_ride():
+        if intent.closing and self.buckets.compressor:
+            current.residuals = residuals_due(self.buckets.compressor)
+        elif intent.closing and self._can_ride():
             current.rider = self.buckets.rider
 
     def _unit(self, window: Window, closing: bool) -> float:
@@ -275,7 +279,7 @@ class Reducer:
     def _pack(self, current: _Pass, bucket: Bucket, indices: Iterable[int]) -> None:
         bucket.claim(current.carry)
         gradients: dict[int, Any] = {index: self.parameters[index].grad for index in indices}
-        bucket.pack(gradients, current.scale, current.window.filled)
+        bucket.pack(gradients, current.scale, current.window.filled, current.residuals)
         for index in gradients:
             self.parameters[index].grad = bucket.views[index]
 
