@@ -1,7 +1,7 @@
-"""Unix sockets between all workers of one host: the signals and descriptors of shared memory.
+"""Links between all workers of one host: the signals and descriptors of shared memory.
 
-A socket gives memory ordering, sleeps when workers outnumber cores, and reports a dead peer. Its
-abstract address exists in one network namespace alone and vanishes with the process.
+Each pair has a lane for short messages and a Unix socket for the rest. The socket also reports a
+dead peer. Its abstract address exists in one network namespace alone, and vanishes with the process.
 """
 
 import array
@@ -16,18 +16,25 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from abreast.comm import lane
 from abreast.comm.watchdog import POLL_SECONDS, Watchdog
 
 _HEADER = struct.Struct("<qQ")  # key, length
 _DESCRIPTOR = -1  # the key of a message that carries a file descriptor
+_KICK = -2  # the key of a message in the lane that only points to the socket
+_NAP_SECONDS = 0.02
 _SPIN_SECONDS = 0.002  # waking from sleep costs more than a short wait, so yield the core first
 
 
 class Mesh:
     """Every worker posts one message under each key, and collects those of the others."""
 
-    def __init__(self, rank: int, links: dict[int, socket.socket], watchdog: Watchdog) -> None:
-        self._rank = rank
+    def __init__(
+        self, links: dict[int, socket.socket], lanes: dict[int, lane.Lane], watchdog: Watchdog
+    ) -> None:
+        self._lanes = lanes
+        # Bytes through each socket. A message in the lane names the count, and so overtakes nothing.
+        self._sent, self._received = dict.fromkeys(links, 0), dict.fromkeys(links, 0)
         self._links = links
         self._watchdog = watchdog
         self._peers = {link.fileno(): peer for peer, link in links.items()}
@@ -49,40 +56,53 @@ class Mesh:
 
     def post(self, key: int, message: bytes, descriptor: int | None = None) -> None:
         """Never blocks: what the sockets do not take now goes out during the next wait."""
-        data = _HEADER.pack(key, len(message)) + message
+        short = len(message) <= lane.MAX_BYTES and descriptor is None
+        data = b"" if short else _HEADER.pack(key, len(message)) + message
         for peer, unsent in self._unsent.items():
-            unsent.append((data, None if descriptor is None else os.dup(descriptor)))
-            self._send(peer)
+            if not short or unsent or not self._lanes[peer].send(key, self._sent[peer], message):
+                copy = None if descriptor is None else os.dup(descriptor)
+                unsent.append((data or _HEADER.pack(key, len(message)) + message, copy))
+                self._send(peer)
 
     def share(self, descriptor: int, message: bytes) -> None:
         """Hand a file descriptor to the peers, whose `on_descriptor` gets it before later posts."""
         self.post(_DESCRIPTOR, message, descriptor)
 
     def arrived(self, key: int) -> bool:
-        self._pump(0)
-        return self._settled(key)
+        for peer, own in self._lanes.items():
+            while slot := own.receive():
+                found, fence, message = slot
+                while self._received[peer] < fence and peer not in self._gone:
+                    self._receive(peer)
+                if found != _KICK:
+                    self._inbox.setdefault(found, {})[peer] = message
+        return len(self._inbox.get(key, ())) == len(self._links) and not any(self._unsent.values())
 
     def collect(self, key: int) -> dict[int, bytes]:
-        if not self._settled(key):
+        if not self.arrived(key):
             self._watchdog.wait(self._poll, key)
         return self._inbox.pop(key)
 
     def close(self) -> None:
         for link in self._links.values():
             link.close()
-
-    def _settled(self, key: int) -> bool:
-        return len(self._inbox.get(key, ())) == len(self._links) and not any(self._unsent.values())
+        self._lanes.clear()
 
     def _poll(self, key: int) -> bool:
         start = time.perf_counter()
         while (waited := time.perf_counter() - start) < POLL_SECONDS:
-            self._pump(0 if waited < _SPIN_SECONDS else POLL_SECONDS)
-            if self._settled(key):
+            missing = self._links.keys() - self._inbox.get(key, ())
+            if any(self._unsent.values()) or any(self._unread.values()):  # a long message is under way
+                self._pump(0.001)
+            elif waited < _SPIN_SECONDS:
+                os.sched_yield()
+            elif missing:
+                self._lanes[min(missing)].sleep(_NAP_SECONDS)
+                self._pump(0)
+            if self.arrived(key):
                 return True
-            if self._gone and (missing := self._gone - self._inbox.get(key, {}).keys()):
-                raise self._watchdog.lost(f"worker {min(missing)}")
-            os.sched_yield()
+            if self._gone and (lost := self._gone - self._inbox.get(key, {}).keys()):
+                raise self._watchdog.lost(f"worker {min(lost)}")
         return False
 
     def _pump(self, seconds: float) -> None:
@@ -104,7 +124,10 @@ class Mesh:
                 self._poller.modify(link, select.POLLIN | select.POLLOUT)
                 return
             except ConnectionError:  # reading finds the end of the stream, and reports it if it matters
-                count = len(data)
+                self._unsent[peer].clear()
+                return
+            self._sent[peer] += count
+            self._lanes[peer].send(_KICK, self._sent[peer], b"")  # a full lane wakes the peer as well
             if descriptor is not None:
                 os.close(descriptor)
             if count == len(data):
@@ -115,17 +138,21 @@ class Mesh:
     def _receive(self, peer: int) -> None:
         try:
             data, extras, _, _ = self._links[peer].recvmsg(1 << 16, 64, socket.MSG_CMSG_CLOEXEC)
+        except BlockingIOError:  # already read, on a word from the lane
+            return
         except ConnectionError:
             data, extras = b"", []
         if not data:
             self._gone.add(peer)
             self._unsent[peer].clear()
+            self._unread[peer].clear()
             self._poller.unregister(self._links[peer])
             return
         for _, _, payload in extras:
             self._descriptors[peer].extend(array.array("i", payload))
         unread = self._unread[peer]
         unread += data
+        self._received[peer] += len(data)
         while len(unread) >= _HEADER.size:
             key, length = _HEADER.unpack_from(unread)
             if len(unread) < (end := _HEADER.size + length):
@@ -143,6 +170,7 @@ def connect(rank: int, exchange: Callable[[bytes], list[bytes]], watchdog: Watch
     if not all(exchange(b"1" if _can_share() else b"")):
         return None
     links: dict[int, socket.socket] = {}
+    lanes: dict[int, lane.Lane] = {}
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(b"\0abreast-" + secrets.token_hex(16).encode())
         listener.listen(socket.SOMAXCONN)
@@ -152,7 +180,9 @@ def connect(rank: int, exchange: Callable[[bytes], list[bytes]], watchdog: Watch
             links[peer] = socket.socket(socket.AF_UNIX)
             reached = reached and links[peer].connect_ex(addresses[peer]) == 0 and _same_user(links[peer])
             if reached:
-                links[peer].sendall(rank.to_bytes(4, "little"))
+                lanes[peer] = lane.Lane(memory := lane.make_memory(), 0)
+                socket.send_fds(links[peer], [rank.to_bytes(4, "little")], [memory])
+                os.close(memory)
         if not all(exchange(b"1" if reached else b"")):
             for link in links.values():
                 link.close()
@@ -160,18 +190,22 @@ def connect(rank: int, exchange: Callable[[bytes], list[bytes]], watchdog: Watch
         while len(links) < len(addresses) - 1:
             link, _ = listener.accept()
             if _same_user(link):
-                links[int.from_bytes(link.recv(4, socket.MSG_WAITALL), "little")] = link
+                greeting, (memory,), _, _ = socket.recv_fds(link, 4, 1)
+                peer = int.from_bytes(greeting, "little")
+                links[peer], lanes[peer] = link, lane.Lane(memory, 1)
+                os.close(memory)
             else:
                 link.close()
-    return Mesh(rank, links, watchdog)
+    return Mesh(links, lanes, watchdog)
 
 
 def _can_share() -> bool:
     if sys.platform != "linux" or not hasattr(os, "memfd_create") or not os.path.isdir("/proc/self/fd"):
         return False
     try:
-        os.close(os.memfd_create("abreast"))
-    except OSError:  # a sandbox forbids it
+        with open(lane.make_memory(), "rb") as memory:
+            lane.Lane(memory.fileno(), 0)
+    except (OSError, AttributeError):  # a sandbox forbids it, or the C library lacks it
         return False
     return True
 

@@ -4,6 +4,7 @@ Memory comes from `memfd_create`. It has no name and no size limit of its own (D
 `/dev/shm` does not matter), and the kernel frees it when the last worker ends, however it ends.
 """
 
+import hashlib
 import itertools
 import os
 import struct
@@ -143,7 +144,9 @@ class SharedTransport(Transport):
         if name is None:
             return self._enqueue(_Operation(lambda: staged(key, flat, sizes)))
         place = (verb, name, flat.dtype, flat.storage_offset(), *sizes)
-        plan = self._plans.get(place) or self._plans.setdefault(place, _Plan(repr(place).encode(), []))
+        plan = self._plans.get(place) or self._plans.setdefault(
+            place, _Plan(hashlib.blake2b(repr(place).encode()).digest(), [])
+        )
 
         def run() -> None:
             for other in self._mesh.collect(key).values():

@@ -65,7 +65,9 @@ class Residuals(dict[str, torch.Tensor]):
                 tensor.add_(self.like(name, tensor))
         gradients._corrected.clear()
 
-    def write_corrected(self, gradients: Gradients, name: str, gradient: torch.Tensor, scale: float, out: torch.Tensor) -> None:
+    def write_corrected(
+        self, gradients: Gradients, name: str, gradient: torch.Tensor, scale: float, out: torch.Tensor
+    ) -> None:
         """Pack a gradient and add its residual in one pass over memory."""
         torch.add(self.like(name, out), gradient, alpha=scale, out=out)
         gradients._corrected.add(name)

@@ -187,7 +187,9 @@ class PowerSGD:
         *starts, end = offsets([part.numel() for part in parts], 1 if self.dtype is None else BLOCK)
         flat = parts[0].new_zeros(end, dtype=_widened(*(part.dtype for part in parts)))
         pairs = zip(starts, parts, strict=True)
-        return flat, [flat[start : start + part.numel()].view(part.shape).copy_(part) for start, part in pairs]
+        return flat, [
+            flat[start : start + part.numel()].view(part.shape).copy_(part) for start, part in pairs
+        ]
 
     def _sum(self, flat: torch.Tensor, transport: Transport) -> Generator[Handle, None, torch.Tensor | None]:
         """Sum in place. Returns what rounding to the wire's type lost on this worker."""
@@ -205,7 +207,9 @@ class PowerSGD:
         shape = (min(self.rank, *matrix.shape), matrix.shape[1])
         random = self._randoms.get(key)
         if random is None or random.shape != shape or not self.warm_start:
-            generator = torch.Generator().manual_seed(rng.derive(self.seed, key, not self.warm_start and self._step))
+            generator = torch.Generator().manual_seed(
+                rng.derive(self.seed, key, not self.warm_start and self._step)
+            )
             random = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
             random = self._randoms[key] = random.to(matrix) / math.sqrt(shape[1])
         last = self._factors.get(key)

@@ -73,7 +73,13 @@ class Bucket:
             if index in carry and not carry[index].is_sparse and carry[index].data_ptr() == view.data_ptr():
                 carry[index] = view.clone()
 
-    def pack(self, gradients: dict[int, torch.Tensor], scale: float, filled: set[int], residuals: Residuals | None = None) -> None:
+    def pack(
+        self,
+        gradients: dict[int, torch.Tensor],
+        scale: float,
+        filled: set[int],
+        residuals: Residuals | None = None,
+    ) -> None:
         """Add scaled gradients to their views. Views that are not `filled` are overwritten."""
         new = [index for index in gradients if index not in filled]
         if len(new) < len(gradients):

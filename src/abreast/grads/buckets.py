@@ -12,7 +12,7 @@ from abreast.grads.bucket import Bucket
 from abreast.grads.window import Window
 
 _MB = 1 << 20
-_CAP_MB = {"shared memory": 4, "gloo": 4}
+_CAP_MB = {"shared memory": 2, "gloo": 10}
 _DEVICE_CAP_MB = 25
 _COMPRESSED_CAP_MB = 4  # the same on every transport, since compressed results depend on it
 
