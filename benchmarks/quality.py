@@ -81,9 +81,8 @@ def by_seed(run):
         losses = [points[-1][2] for points, _ in results]
         means.append(statistics.mean(losses))
         fewer = f"{results[0][1]:.2f}" if name in OURS else ""
-        run.print(
-            f"| {name} | {fewer} | {', '.join(f'{x:.4f}' for x in losses)} | {means[-1] / means[0] - 1:+.2%} |"
-        )
+        listed = ", ".join(f"{loss:.4f}" for loss in losses)
+        run.print(f"| {name} | {fewer} | {listed} | {means[-1] / means[0] - 1:+.2%} |")
 
 
 def by_time(run):
@@ -93,9 +92,8 @@ def by_time(run):
     for name in ["DDP", *(args.contenders or ["int8", "PowerSGD(16, bf16)"])]:
         curves[name] = curves.get(name) or train(name, 0, 50, target)[0]
         step, seconds, loss = curves[name][-1]
-        run.print(
-            f"| {name} | {step} | {seconds:.0f} | {f'{baseline / seconds:.2f}' if loss <= target else 'never'} |"
-        )
+        sooner = f"{baseline / seconds:.2f}" if loss <= target else "never"
+        run.print(f"| {name} | {step} | {seconds:.0f} | {sooner} |")
     if args.json and run.is_main:
         Path(args.json).write_text(json.dumps(curves))
 

@@ -1,5 +1,7 @@
 """The models that the benchmarks train, each with one worker's batch."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -20,9 +22,7 @@ class Transformer(nn.Module):
 
 
 def mlp(*widths):
-    layers = [
-        module for a, b in zip(widths, widths[1:], strict=False) for module in (nn.Linear(a, b), nn.Tanh())
-    ]
+    layers = [module for a, b in itertools.pairwise(widths) for module in (nn.Linear(a, b), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

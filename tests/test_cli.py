@@ -10,7 +10,7 @@ slow = pytest.mark.slow
     ("fault", "expected"),
     [
         ("weight", r"at update 1, in 0\.weight.*\n.*weight is missing"),
-        ("drift", r"at update 3, in 2\.bias.*\n.*replicas that drifted"),
+        pytest.param("drift", r"at update 3, in 2\.bias.*\n.*replicas that drifted", marks=slow),
         pytest.param("dropout", r"Dropout: left on(.*\n)+Likely cause: dropout", marks=slow),
         pytest.param("unseeded", "an unseeded model", marks=slow),
         pytest.param("rate", "a learning rate or schedule", marks=slow),

@@ -71,7 +71,7 @@ def test_shared_memory_has_no_name_and_refuses_unequal_sizes():
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.sampled_from("ab"))), st.integers(1, 100))
 def test_every_parameter_is_in_one_bucket_of_its_kind(entries, cap):
-    buckets = layout.group([(index, *entry) for index, entry in enumerate(entries)], cap)
+    buckets = layout.group([(index, *entry) for index, entry in enumerate(entries)], cap, 10)
     assert sorted(index for bucket in buckets for index in bucket) == list(range(len(entries)))
     for bucket in buckets:
         assert len({entries[index][1] for index in bucket}) == 1

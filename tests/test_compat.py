@@ -257,6 +257,7 @@ def test_what_is_not_supported_is_refused_by_name():
     assert not Accelerator(even_batches=False).even_batches
 
 
+@pytest.mark.slow
 def test_notebook_launcher_and_no_import_of_accelerate():
     script = """
 import sys, torch
@@ -274,3 +275,15 @@ def main(word):
 notebook_launcher(main, ("hello",), 2, "bf16")
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).count("hello bf16 2") == 2
+
+
+@on(2)
+def test_main_process_may_save_alone_and_arrays_gather_by_sample(tmp_path):
+    accelerator = Accelerator(cpu=True)
+    model, loader = accelerator.prepare(mlp(), DataLoader(range(7), 2))
+    assert [n for batch in loader for n in accelerator.gather_for_metrics(batch.numpy())] == list(range(7))
+    if accelerator.is_main_process:
+        accelerator.save_state(tmp_path)
+    model.module[0].weight.data.zero_()
+    accelerator.load_state(tmp_path)
+    assert_close(snapshot(model.module), snapshot(mlp()), 0)

@@ -207,3 +207,23 @@ def test_own_compressor():
 def test_bad_settings(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}=.*; use"):
         PowerSGD(**options)
+
+
+@on(2)
+@pytest.mark.parametrize("batched", [False, True])
+def test_backward_under_autocast(batched):
+    first, second = (Driven(PowerSGD(2, start_step=0, batched=batched)) for _ in range(2))
+    with torch.autocast(device().type, torch.bfloat16):
+        inside = first(noise(rank()))
+    assert_close(inside, second(noise(rank())), 0)
+
+
+@on(2)
+@pytest.mark.parametrize("compression", ["int8", PowerSGD(2, start_step=0)], ids=str)
+def test_error_feedback_on_large_matrices(transport, compression):
+    shapes, sent = [(300, 200), (200, 300)], 0
+    driven = Driven(compression, shapes, torch.float64, transport=transport)
+    for step in range(4):
+        sent += driven(*(noise(rank(), shape, step) for shape in shapes))[0]
+    put_in = sum(noise(worker, shapes[0], step).double() for worker in range(2) for step in range(4)) / 2
+    assert_close(sent + driven.residuals()["0"], put_in)

@@ -62,13 +62,9 @@ def test_matches_ddp(transport, members, dtype, tolerance):
 @on(1, 3)
 @pytest.mark.parametrize("set_to_none", [False, True])
 def test_no_sync_matches_ddp(transport, set_to_none):
-    with contextlib.ExitStack() as stack:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-            stack.callback(dist.destroy_process_group)
-        ours = abreast.DataParallel(three_layers(torch.float64), transport=transport, bucket_cap_mb=0.001)
-        theirs = DistributedDataParallel(three_layers(torch.float64))
-        assert_close(*(ten_steps(model, torch.float64, True, set_to_none) for model in (ours, theirs)))
+    ours = abreast.DataParallel(three_layers(torch.float64), transport=transport, bucket_cap_mb=0.001)
+    theirs = DistributedDataParallel(three_layers(torch.float64))
+    assert_close(*(ten_steps(model, torch.float64, True, set_to_none) for model in (ours, theirs)))
 
 
 def doubling_hook(log, bucket):
@@ -154,3 +150,25 @@ def test_join_averages_over_those_with_data_and_aligns_optimizers(transport, acc
     assert_close(snapshot(ours[:2]), snapshot(plain[:2]))
     assert ours[2].state_dict() == plain[2].state_dict()
     assert_replicas_equal(copy.deepcopy(ours[0]))
+
+
+def blocking_hook(_, bucket):
+    dist.all_reduce(bucket.buffer().div_(size()))
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
+
+
+@on(2)
+def test_blocking_hook_with_unused_parameters_and_join():
+    model = nn.ParameterList([torch.ones(1), torch.ones(1)]).to(device())
+    wrapper = abreast.DataParallel(model, bucket_cap_mb=1e-6, timeout=10)
+    wrapper.register_comm_hook(None, blocking_hook)
+    for _ in range(2):
+        model.zero_grad()
+        sum(list(model)[: 1 + rank()]).backward()
+        assert [parameter.grad.item() for parameter in model] == [1, 0.5]
+    with wrapper.join():
+        for _ in range(rank()):
+            model.zero_grad()
+            (3 * sum(model)).backward()
+    assert [parameter.grad.item() for parameter in model] == [3, 3]

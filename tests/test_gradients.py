@@ -510,3 +510,13 @@ def test_rebinding_a_gradients_data(transport, set_to_none):
         return model
 
     same_as_plain(train, transport=transport)
+
+
+@on(2)
+def test_stored_micro_batches_are_refused():
+    with abreast.Run() as run:
+        model, loader = run.prepare(mlp(), shuffled())
+        with pytest.raises(abreast.AbreastError, match="for batch in step"):
+            for step in loader.steps(2):
+                for batch in list(step):
+                    run.backward(mse(model, batch))

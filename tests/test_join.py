@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import time
 
 import pytest
 import torch
@@ -130,3 +131,10 @@ def test_what_needs_every_worker_is_refused_by_name(tmp_path):
         ):
             for _ in loader:
                 run.save(tmp_path)
+
+
+@on(3)
+def test_a_slow_worker_beside_a_dry_one_is_no_mismatch():
+    with abreast.Run() as run, run.join():
+        time.sleep(1.5 * (run.rank == 2))
+        assert run.rank == 0 or run.mean(run.rank) == 1.5

@@ -75,6 +75,7 @@ def test_two_jobs_at_once_with_no_flags(tmp_path):
     assert int(output.split(" threads")[0].split()[-1]) <= max(os.cpu_count() // 2, 1)
 
 
+@pytest.mark.slow
 def test_torchrun_names_a_stalled_worker(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -83,6 +84,7 @@ def test_torchrun_names_a_stalled_worker(tmp_path):
     assert process.returncode and "training: 2 workers" in output and "worker 1 is stalled at" in output
 
 
+@pytest.mark.slow
 def test_srun(tmp_path):
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}
     tasks = [ON_CPU | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
@@ -96,8 +98,8 @@ def test_srun(tmp_path):
     ("fault", "code", "last_line", "also"),
     [
         ("raise", 1, "worker 1 failed: ZeroDivisionError: the first failure", 'job.py", line'),
-        ("kill", 137, "worker 1 was killed by SIGKILL", ""),
-        ("exit", 7, "worker 1 exited with code 7", ""),
+        pytest.param("kill", 137, "worker 1 was killed by SIGKILL", "", marks=pytest.mark.slow),
+        pytest.param("exit", 7, "worker 1 exited with code 7", "", marks=pytest.mark.slow),
         ("sleep", 1, "worker 1 stalled", "time.sleep(600)"),
     ],
 )
@@ -179,7 +181,7 @@ def test_launching_a_cell_twice_in_a_real_kernel(tmp_path):
             "def train(divisor):\n"
             "    run = abreast.Run()\n"
             "    run.print('from a worker')\n"
-            "    return offset + int(run.mean(torch.tensor(2.0 * run.rank))) + run.rank // (divisor - run.rank)"
+            "    return offset + int(run.mean(2 * run.rank)) + run.rank // (divisor - run.rank)"
         )
         assert execute("print(abreast.launch(train, (2,), num_workers=2))")["status"] == "ok"
         failure = execute("abreast.launch(train, (1,), num_workers=2)")

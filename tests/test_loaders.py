@@ -316,3 +316,35 @@ def test_hugging_face_datasets(tmp_path, streaming):
         loader = run.prepare(make())
         run.load(tmp_path / "checkpoints")
         assert [run.gather(batch)["text"] for batch in loader] == expected[2:]
+
+
+class Wrapped(data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+
+@on(2)
+def test_differences_inside_wrappers_and_streams_are_found():
+    torch.manual_seed(rank())
+    with abreast.Run() as run:
+        with pytest.raises(abreast.AbreastError, match="indices in inner"):
+            run.prepare(DataLoader(Wrapped(data.random_split(range(20), [15, 5])[0]), 4))
+        with pytest.raises(abreast.AbreastError, match="length or content"):
+            listed(run.prepare(DataLoader(Stream(range(rank(), 20, 2)), 4)))
+
+
+@on(2)
+def test_stored_batches_are_refused_and_a_kept_iterator_is_harmless():
+    with abreast.Run() as run:
+        model = mlp()
+        model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1), shuffled())
+        next(kept := iter(loader))
+        with pytest.raises(abreast.AbreastError, match=r"itertools\.cycle"):
+            for batch in itertools.islice(itertools.cycle(loader), 9):
+                run.backward(mse(model, batch))
+                optimizer.step()
+        assert len(run.gather(torch.cat([x for x, _ in loader]))) == 49
+        kept.close()

@@ -74,8 +74,11 @@ def test_fillers_count_for_nothing():
         ]
         assert means == [5.5, 17.5, 24]
         with pytest.raises(abreast.AbreastError, match="inside the loop"):
-            run.gather(torch.cat(list(loader)))
-        assert len(run.gather(torch.cat([batch[: loader.num_real] for batch in loader]))) == 25
+            run.gather(list(loader)[-1])
+        assert run.gather(torch.cat(list(loader))).tolist() == list(range(25))
+        assert run.gather([n for batch in loader for n in batch[: loader.num_real].tolist()]) == list(
+            range(25)
+        )
         shares = [run.gather(torch.cat(list(step))) for step in run.prepare(DataLoader(range(7), 7)).steps(2)]
         assert shares[0].tolist() == list(range(7))
 

@@ -202,3 +202,19 @@ def test_gradients_accumulated_over_turns_survive(tmp_path):
     expected = accumulate(None)
     accumulate(1)
     assert_close(accumulate(None), expected, 0)
+
+
+class Drifting(data.IterableDataset):
+    def __init__(self):
+        self.rows = list(samples())
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return iter(self.rows)
+
+
+@on(2)
+def test_stream_that_cannot_be_replayed_is_an_error(tmp_path):
+    leg(tmp_path, {}, lambda: DataLoader(Drifting(), 12), stop=7)
+    with pytest.raises(abreast.AbreastError, match="set_epoch"):
+        leg(tmp_path, {}, lambda: DataLoader(Drifting(), 12))

@@ -61,8 +61,9 @@ def test_code_between_steps_sees_and_edits_the_whole(transport):
         model = mlp(20)
         optimizer = torch.optim.Adam(model.parameters(), 0.05)
         average = torch.zeros_like(model[2].weight, device=run.device)
-        optimizer.register_step_post_hook(lambda *_: average.lerp_(model[2].weight.detach(), 0.5))
         model, optimizer, loader = run.prepare(model, optimizer, shuffled())
+        cached = model.state_dict()
+        optimizer.register_step_post_hook(lambda *_: average.lerp_(cached["2.weight"], 0.5))
         for batch in loader:
             run.backward(mse(model, batch))
             nn.utils.clip_grad_norm_(model.parameters(), 0.3)

@@ -66,6 +66,20 @@ def alias(flat: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
     return flat.new_empty(0).set_(storage, 0, like.shape, dense_strides(like))
 
 
+def move_storage(tensor: torch.Tensor, place: torch.Tensor) -> bool:
+    """Move a tensor into the memory of `place`, which is used up, and take its aliases along.
+
+    That keeps a `state_dict` that was taken earlier current. False if it cannot be done.
+    """
+    old, new = tensor.untyped_storage(), place.untyped_storage()
+    fits = old.nbytes() == new.nbytes() > 0 and tensor.stride() == place.stride()
+    if not (fits and old.resizable() and hasattr(old, "_swap_data_ptr_")):
+        return False
+    place.copy_(tensor.detach())
+    old._swap_data_ptr_(new)
+    return True
+
+
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     """The strides of a gapless tensor with the same memory format, as autograd gives gradients."""
     return torch.empty_like(tensor, device="meta").stride()

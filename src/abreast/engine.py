@@ -52,7 +52,7 @@ class Engine:
         self._unsynced_buffers = Buffers(team)
         self._all_buffers = Buffers(team)
         self._loss_scale = LossScale() if precision == "fp16" else None
-        self._last_weight = 1.0
+        self._last_weight = 1.0  # this worker's, in the latest window
 
         self.reducer = Reducer(
             team, self._bare_intent, self._on_reduced, weighted=True, compressor=compressor
@@ -117,9 +117,10 @@ class Engine:
 
     def backward(self, loss: torch.Tensor, given: Any, options: dict[str, Any]) -> None:
         if given is None:
-            self._check_default_weight("pass weight=")
+            self._check_weight_not_needed()
+        self._check_batch_known(given)
         self.sequence_was_split = False
-        self._last_weight = weight = self.weight(given)
+        weight = self.weight(given)
         backward.check_loss(loss, weight)
         relays = not weight and not self.cursor.is_filler() and any(m.training for m in self._synced_layers)
         unit = backward.choose_unit(weight, self._sequence, relays)
@@ -138,6 +139,7 @@ class Engine:
     def release(self) -> None:
         self.cursor.leave_all()
         self.reducer.release()
+        self.updates.release()
         for patch in reversed(self._patches):
             patch.remove()
 
@@ -155,6 +157,12 @@ class Engine:
 
     def _intent(self, weight: float, factor: float) -> Intent:
         current = self.cursor.current
+        if current is not None and current.unrolled is not None:
+            current.unrolled += not self.holding
+            if current.unrolled > 1:
+                raise AbreastError("backward ran on stored micro-batches; call it inside `for batch in step`")
+        if not (current and current.lane):
+            self._last_weight = weight + self._last_weight * self.reducer.window_open
         self.cursor.note_backward()
         if current is None or not current.active:
             return Intent(weight, factor, not self.holding)
@@ -172,20 +180,30 @@ class Engine:
             raise AbreastError('with precision="fp16" the loss must be scaled; use run.backward(loss)')
         if self._sequence.size > 1:
             raise AbreastError("with sequence parallelism, use run.backward(loss, weight=num_targets)")
-        self._check_default_weight("use run.backward(loss, weight=...)")
-        self._last_weight = weight = self.weight(None)
+        self._check_batch_known(None)
+        weight = self.weight(None)
         return self._intent(weight, weight)
 
-    def _check_default_weight(self, cure: str) -> None:
+    def _check_weight_not_needed(self) -> None:
         if self.sequence_was_split and self._sequence.size > 1:
+            raise AbreastError("the parts of a sequence differ in their targets; pass weight=num_targets")
+
+    def _check_batch_known(self, given: Any) -> None:
+        """Batches that were stored, as by `list` or `itertools.cycle`, have lost their sizes."""
+        cursor, finished = self.cursor, self.cursor.finished
+        if (
+            cursor.batch is not None
+            or finished is None
+            or not (finished.uneven if given is None else finished.fillers)
+        ):
+            return
+        finished.backwards_after += 1
+        # One more backward after an epoch, or any number after a validation pass, is on other data.
+        if not cursor.trained or (finished.trained and finished.backwards_after > 1):
             raise AbreastError(
-                f"the parts of a sequence have different numbers of targets; {cure}num_targets"
-            )
-        finished = self.cursor.finished
-        if self.cursor.batch is None and finished and finished.uneven and not self.cursor.trained:
-            raise AbreastError(
-                "backward ran outside the loop over a loader whose shares differ in size, so the size of "
-                f"its batch is unknown; run it inside the loop, or {cure}"
+                "backward ran outside the loop over a loader whose shares differ in size, so its batch is "
+                "unknown; call run.backward inside the loop, and use `while True: yield from loader` "
+                "rather than list or itertools.cycle, or else pass weight= and use drop_last=True"
             )
 
     def _flush(self) -> None:
@@ -197,10 +215,14 @@ class Engine:
         self._unsynced_buffers.broadcast(agreed.source)
         if self._loss_scale is not None:
             used = agreed.report.dense | agreed.report.sparse
-            self._loss_scale.inspect([self.reducer.parameters[index] for index in used])
+            finite = self._loss_scale.inspect([self.reducer.parameters[index] for index in used])
+            if not (finite or self.updates.prepared):
+                raise AbreastError(
+                    "float16 overflowed, and only a prepared optimizer can skip that; prepare it"
+                )
 
     def _allow_step(self, optimizer: torch.optim.Optimizer) -> bool:
-        self.team.watchdog.check()
+        self.reducer.check_usable()
         self.check_window_closed("optimizer.step()")
         parameters, known = _parameters(optimizer), self.reducer.index_of
         strangers = not all(map(known.__contains__, map(id, parameters)))

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
 
-def group(entries: Iterable[tuple[int, int, Hashable]], cap: int) -> list[list[int]]:
+def group(entries: Iterable[tuple[int, int, Hashable]], cap: int, first_cap: int) -> list[list[int]]:
     """Cut (index, bytes, kind) entries into runs of one kind, each closed once it holds `cap` bytes.
 
+    The first closes at `first_cap` already, so that a slow link has work early.
     Buckets come in the order of their last entries, which is the order in which they fill.
     """
     buckets: list[list[int]] = []
@@ -14,7 +15,7 @@ def group(entries: Iterable[tuple[int, int, Hashable]], cap: int) -> list[list[i
     for index, nbytes, kind in entries:
         members, total = unfinished.pop(kind, ([], 0))
         members.append(index)
-        if total + nbytes >= cap:
+        if total + nbytes >= (cap if buckets else min(cap, first_cap)):
             buckets.append(members)
         else:
             unfinished[kind] = (members, total + nbytes)

@@ -45,7 +45,10 @@ def join_world(device: str | torch.device | None, timeout: float) -> World:
     chosen = choose_device(device or os.environ.get("ABREAST_DEVICE"), local_rank)
     if chosen.type != "cpu":
         torch.accelerator.set_device_index(chosen.index)
-    if size > 1 and not dist.is_initialized():
+    launched = size > 1 or all(
+        name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    )
+    if launched and not dist.is_initialized():
         _make_group(rank, size, chosen, timeout)
     return World(rank, size, local_rank, chosen)
 

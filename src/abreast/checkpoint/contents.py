@@ -107,7 +107,7 @@ class Contents:
         self.updates.load_state_dict({"count": saved["step"]})
         self.seed = saved["seed"]  # the data order depends on it
         same_team = len(saved["workers"]) == self.team.size
-        for loader, old in zip(self.loaders, copied(own["loaders"]), strict=True):
+        for loader, old in zip(self.loaders, copied(own["loaders"]), strict=False):
             # On another number of workers the loop's random streams start afresh, and stay distinct.
             loader._restore(old["state"] if same_team else old["state"] | {"stream": None}, self.seed)
         rng.set_state(copied(own["random"]), self.team.device)
@@ -143,11 +143,11 @@ class Contents:
 
     def _check_loaders(self, saved: dict[str, Any]) -> None:
         olds = self._own(saved)["loaders"]
-        if len(olds) != len(self.loaders):
+        if len(olds) < len(self.loaders):  # more is fine: some may be prepared only later
             raise CheckpointError(
                 f"it has {len(olds)} loaders, and this run has prepared {len(self.loaders)}"
             )
-        for number, (loader, old) in enumerate(zip(self.loaders, olds, strict=True)):
+        for number, (loader, old) in enumerate(zip(self.loaders, olds, strict=False)):
             plan = loader._source.plan
             if plan.split == "none" and (len(saved["workers"]), saved["data_workers"]) != (
                 self.team.size,

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 
@@ -20,6 +21,7 @@ import abreast
 from abreast import rng
 from abreast.comm import messages
 from abreast.comm.base import as_bytes
+from abreast.compat import Accelerator
 from abreast.engine import Engine
 from abreast.optim.updates import Updates
 
@@ -45,6 +47,9 @@ class Recorder:
             (abreast.Run, "save", lambda *_, **__: self._no_checkpoint(self._folder)),
             (abreast.Run, "load", lambda *_, **__: self._no_checkpoint(False)),
             (abreast.Run, "log", lambda *_, **__: None),
+            (torch, "save", _keep_existing),
+            (safetensors.torch, "save_file", _keep_existing),
+            (Accelerator, "__init__", _refuse_accelerator),
             (Engine, "weight", self._weight),
             (Updates, "_step", self._step),
             (F, "scaled_dot_product_attention", self._attention),
@@ -131,6 +136,19 @@ class Recorder:
         return next((name for name in own if any(other.get(name) != own[name] for other in everyone)), None)
 
 
+def _keep_existing(original: Any, *args: Any, **kwargs: Any) -> None:
+    """The script's own saves must not replace trained weights with those of a first few updates."""
+    target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
+    if not (isinstance(target, (str, os.PathLike)) and os.path.exists(target)):
+        original(*args, **kwargs)
+
+
+def _refuse_accelerator(*_: Any, **__: Any) -> None:
+    raise abreast.AbreastError(
+        "an Accelerator's result depends on the number of processes; verify needs abreast.Run"
+    )
+
+
 def _around(original: Any, replacement: Any) -> Any:
     return functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
 
@@ -147,4 +165,4 @@ if __name__ == "__main__":
     Recorder(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "True").install()
     sys.argv = sys.argv[4:]
     sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")

@@ -32,7 +32,7 @@ class Transport:
         self.bytes_sent = 0.0
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """A flat tensor on which this transport's in-place collectives are fastest."""
+        """A flat tensor on which this transport's in-place collectives are fastest. All must call it."""
         return torch.empty(numel, dtype=dtype, device=device)
 
     def all_reduce(self, tensor: torch.Tensor) -> Handle:

@@ -167,8 +167,9 @@ class Mesh:
 
 def connect(rank: int, exchange: Callable[[bytes], list[bytes]], watchdog: Watchdog) -> Mesh | None:
     """Link up all workers, or return None on all of them if any two do not share a host."""
-    if not all(exchange(b"1" if _can_share() else b"")):
+    if not all(able := exchange(b"1" if _can_share() else b"")):
         return None
+    _allow_descriptors(2 * len(able) ** 2 + 512)
     links: dict[int, socket.socket] = {}
     lanes: dict[int, lane.Lane] = {}
     with socket.socket(socket.AF_UNIX) as listener:
@@ -208,6 +209,15 @@ def _can_share() -> bool:
     except (OSError, AttributeError):  # a sandbox forbids it, or the C library lacks it
         return False
     return True
+
+
+def _allow_descriptors(count: int) -> None:
+    """Each worker hands one to every other at once, and all count against each one's limit."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _same_user(link: socket.socket) -> bool:

@@ -59,6 +59,7 @@ class SharedTransport(Transport):
         name = len(self._names)
         region = self._create(name, numel * dtype.itemsize)
         self._names[region.data_ptr()] = name
+        self.exchange(b"")  # Linux limits the descriptors under way, so let these arrive
         return region.view(dtype)[:numel]
 
     def all_reduce(self, tensor: torch.Tensor) -> Handle:

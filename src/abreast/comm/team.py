@@ -16,7 +16,7 @@ from abreast.comm.base import Transport
 from abreast.comm.distributed import TorchTransport
 from abreast.comm.messages import decode, encode
 from abreast.comm.shared import SharedTransport
-from abreast.comm.watchdog import Watchdog, different_calls
+from abreast.comm.watchdog import LEAVING, RESTING, Watchdog, different_calls
 from abreast.errors import AbreastError
 from abreast.preemption import StopRequest
 
@@ -24,7 +24,6 @@ T = TypeVar("T")
 Replies = dict[int, Any]
 """What each worker sent, by rank. Workers that ran dry inside `join()` are absent."""
 
-_RESTING, _LEAVING = "join (out of data)", "the end of join"
 _PACK_BYTES = 1 << 24
 
 
@@ -70,7 +69,10 @@ class Team:
         if self.size > 1:
             self._control = self._gloo()
             self._control = (share_memory and self._shared()) or self._control
-        self.data = self.open_channel(lambda: group)
+        # A communicator of its own, so that other collectives in backward cannot get among the
+        # buckets. Only all workers together can make one.
+        whole = self.size > 1 and group is dist.group.WORLD
+        self.data = self.open_channel(dist.new_group if whole else lambda: group)
 
     @property
     def bytes_sent(self) -> int:
@@ -124,7 +126,7 @@ class Team:
         """
         served = False
         while True:
-            frames = self._round(_LEAVING if leaving else _RESTING, served, False)
+            frames = self._round(LEAVING if leaving else RESTING, served, False)
             if replies := _replies(frames):
                 serve(frames[min(replies)].call, replies)
                 served = True
@@ -132,7 +134,7 @@ class Team:
             if any(frame.value for frame in frames):
                 align([frame.value for frame in frames].index(False))
                 served = False
-            if not leaving or all(frame.call == _LEAVING for frame in frames):
+            if not leaving or all(frame.call == LEAVING for frame in frames):
                 return
 
     def agree(self, call: str, action: Callable[[], T], *, patient: bool = False) -> T:
@@ -267,7 +269,7 @@ def _portable(error: Exception) -> Exception:
 
 
 def _replies(frames: list[_Frame]) -> Replies:
-    return {rank: frame.value for rank, frame in enumerate(frames) if frame.call not in (_RESTING, _LEAVING)}
+    return {rank: frame.value for rank, frame in enumerate(frames) if frame.call not in (RESTING, LEAVING)}
 
 
 def _close(transports: list[Transport], watchdog: Watchdog | None) -> None:

@@ -29,6 +29,8 @@ _GAVE_UP = 1 << 40  # added to the counter by a worker whose time is up
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 _PLUMBING = ("contextlib.py", "runpy.py", "runpy>", os.path.join("tqdm", "std.py"))
 
+RESTING, LEAVING = "join (out of data)", "the end of join"  # calls that go with any other
+
 log = logging.getLogger("abreast")
 
 
@@ -168,7 +170,7 @@ class Watchdog:
         if not own.waiting:
             return
         level = {r: s for r, s in enumerate(statuses) if s.waiting and s.num_calls == own.num_calls}
-        if len({status.call for status in level.values() if status.counted}) > 1:
+        if len({status.call for status in level.values() if status.counted} - {RESTING, LEAVING}) > 1:
             self.fail(different_calls(level))
         for rank, status in enumerate(statuses):
             # If this worker's data raised at the same point, both are carrying on by choice.

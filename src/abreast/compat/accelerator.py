@@ -248,9 +248,9 @@ class Accelerator(Process):
             return rows[: -(-len(rows) * batch.num_real // batch.size)]
 
         if use_gather_object or not operations.only_tensors(input_data):
+            if self.use_distributed and getattr(input_data, "shape", None):
+                input_data = list(input_data)
             is_list = isinstance(input_data, (list, tuple))
-            if self.use_distributed and isinstance(input_data, torch.Tensor):
-                input_data, is_list = list(input_data), True
             return operations.gather_object(self._team, real(input_data) if is_list else input_data)
         return self.gather(
             map_tensors(lambda t: real(torch.atleast_1d(t)) if self.use_distributed else t, input_data)
@@ -320,7 +320,7 @@ class Accelerator(Process):
     def save_state(
         self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True
     ) -> str:
-        """Atomic, and in Abreast's format. Every process must call it."""
+        """Atomic, and in Abreast's format. It does not communicate, so the main process may call it alone."""
         if not safe_serialization:
             raise unsupported("safe_serialization=False", "checkpoints are always safetensors")
         return saving.save(self, output_dir)

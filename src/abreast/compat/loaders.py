@@ -107,7 +107,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.iteration, self._start = state["iteration"], None
-        for generator, saved in zip(self._generators, state["generators"], strict=True):
+        # One process draws from the global generator, and so has none here.
+        for generator, saved in zip(self._generators, state["generators"], strict=False):
             generator.set_state(saved.clone())
 
     def _batches(self, skip: int) -> Iterator[Batch]:

@@ -27,7 +27,11 @@ def gather_object(team: Team, value: Any) -> Any:
     if team.size == 1:
         return value
     parts = team.exchange("gather_object", value).values()
-    return [item for part in parts for item in (part if isinstance(part, (list, tuple)) else [part])]
+    return [
+        item
+        for part in parts
+        for item in (part if isinstance(part, (list, tuple)) or getattr(part, "shape", None) else [part])
+    ]
 
 
 def reduce(team: Team, value: Any, reduction: str, scale: float) -> Any:

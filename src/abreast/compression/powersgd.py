@@ -14,7 +14,6 @@ from abreast.compression.wire import DTYPES, NarrowSum
 from abreast.errors import check_choice, check_count
 from abreast.layout import offsets
 
-
 _GROUP_BYTES = 1 << 18  # small collectives cost mostly latency, so buckets wait until they have this much
 
 

@@ -50,14 +50,14 @@ def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterat
             position = turn.position
             if turn.batches and (not own_spare or tail != "pad"):  # padding comes from the epoch's start
                 spare, own_spare = turn.batches[0].kept(), True
-        outline = turn and (turn.position, turn.smallest, turn.largest)
+        outline = turn and (turn.position, turn.smallest, turn.largest, turn.mark)
         own = (len(turn.batches) if turn else 0, outline, spare is not None)
         replies = team.exchange(_CALL, own, everyone=tail != "ragged")
         outlines = [other for _, other, _ in replies.values()]
         if source.shared and len(set(outlines)) > 1:
             raise MismatchError(
-                f"the workers' streams differ in length, near batch {position}; every worker must read "
-                'the same stream, or use split="none" for data that is already split'
+                f"the workers' streams differ in length or content, near batch {position}; seed the "
+                'stream alike on all workers, or use split="none" for data that is already split'
             )
         if not any(outlines):
             return

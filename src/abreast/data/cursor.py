@@ -7,7 +7,9 @@ import torch
 
 from abreast import rng
 from abreast.data.source import Trace
-from abreast.data.turn import Batch
+from abreast.data.turn import Batch, Turn
+
+_MAX_RUNS = 10_000
 
 
 @dataclass(eq=False, slots=True)
@@ -23,18 +25,40 @@ class Pass:
     closing: bool = True  # false on all but the last micro-batch
     lane: int = 0  # backward passes so far on this micro-batch
     stepping: bool = False  # whether a turn's micro-batches were begun and not finished
+    unrolled: int | None = None  # backward passes after micro-batches that were only looked at
     trained: bool = False
     fresh: bool = False  # no backward has run in this turn
     uneven: bool = False  # whether shares have differed in size
     someone_idle: bool = False
-    rows: int = 0  # handed out so far, and how many of them were real
-    real_rows: int = 0
+    fillers: bool = False  # whether any worker has had one
+    backwards_after: int = 0  # since it ended
+    # Runs of [rows, real rows, turns] that this worker was handed; None once there are too many.
+    handed: list[list[int]] | None = field(default_factory=list)
+    surplus: int = 0  # rows of fillers and padding among them
     active: bool = True
     complete: bool = False
     last_update: int = 0
     outer: rng.State | None = None  # the random state to go back to
     stream: rng.State | None = None  # its own, once it has ended
     trace: Trace = field(default_factory=dict)
+
+    def advance(self, turn: Turn, ragged: bool) -> None:
+        self.previous, self.position = self.position, turn.position
+        self.turn += 1
+        self.uneven |= turn.smallest != turn.largest
+        self.fillers |= not (turn.smallest or ragged)
+        self.someone_idle = ragged and not turn.smallest
+        self.fresh, self.lane, self.unrolled = bool(turn.batches), 0, None
+        rows = real = 0
+        for batch in turn.batches:
+            rows += batch.size
+            real += batch.num_real
+        self.surplus += rows - real
+        if self.handed and self.handed[-1][:2] == [rows, real]:
+            self.handed[-1][2] += 1
+        elif self.handed is not None:
+            self.handed.append([rows, real, 1])
+            self.handed = self.handed if len(self.handed) < _MAX_RUNS else None
 
 
 class Cursor:
@@ -94,7 +118,9 @@ class Cursor:
         # `batch = next(iter(loader))` ends its pass at once, and then uses the batch.
         lingers = old.turn == 1 and not old.complete and not old.trained and not self.passes
         if not lingers and (self.current is old or self.current is None or not self.current.active):
-            self.current = self.passes[-1] if self.passes else None
+            # An iterator that was kept after a look at its first batch is no loop.
+            loops = [p for p in self.passes if p.turn > 1 or p.trained or p.first_update == self.updates()]
+            self.current = loops[-1] if loops else None
 
     def leave_all(self) -> None:
         while self.passes:

@@ -1,5 +1,6 @@
 """Putting the workers' results back together, as one process would have had them."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ class _Part(NamedTuple):
     value: Any
     rows: int | None  # handed to that worker; None outside a loop
     num_real: int  # these come first
-    after_loop: bool = False  # then the counts are of the whole pass, and the order is unknown
+    after_loop: bool = False  # then the counts are of the whole pass
+    handed: list[list[int]] | None = None  # and these are its runs of [rows, real rows, turns]
 
     def child(self, key: Any) -> "_Part":
         return self._replace(
@@ -32,8 +34,9 @@ def gather(value: Any, team: Team, cursor: Cursor, stride: int) -> Any:
     batch, finished = cursor.batch, cursor.finished
     if batch is not None:
         own = _Part(value, batch.size + batch.filler_rows, batch.num_real)
-    elif finished is not None and finished.rows != finished.real_rows:
-        own = _Part(value, finished.rows, finished.real_rows, after_loop=True)
+    elif finished is not None:
+        rows = sum(rows * turns for rows, _, turns in finished.handed) if finished.handed is not None else -1
+        own = _Part(value, rows, rows - finished.surplus, True, finished.handed)
     else:
         own = _Part(value, None, 0)
     replies = team.exchange("gather", own if team.rank % stride == 0 else None)
@@ -64,7 +67,7 @@ def _merge(parts: list[_Part]) -> Any:
     if all(value is None for value in values):
         return None
     if all(isinstance(value, (list, tuple)) for value in values) and _holds_samples(parts):
-        return type(first)(item for part in parts for item in _real(part))
+        return type(first)(item for rows in _real_rows(parts) for item in rows)
     keys = [None if (items := children(value)) is None else items.keys() for value in values]
     if all(own is None for own in keys) and not any(isinstance(value, _ARRAYS) for value in values):
         return [part.value for part in parts if _counts(part)]
@@ -77,7 +80,10 @@ def _merge(parts: list[_Part]) -> Any:
 
 
 def _merge_arrays(parts: list[_Part]) -> Any:
-    arrays = [_real(p) if p.value.ndim else p.value[None][: int(_counts(p))] for p in parts]
+    if all(part.value.ndim for part in parts):
+        arrays = _real_rows(parts)
+    else:
+        arrays = [_real(p) if p.value.ndim else p.value[None][: int(_counts(p))] for p in parts]
     # An empty part may well have lost its dtype or its other axes, as `torch.tensor([])` has.
     arrays = [array for array in arrays if len(array)] or arrays[:1]
     if len({tuple(array.shape[1:]) for array in arrays}) > 1:
@@ -93,8 +99,23 @@ def _counts(part: _Part) -> bool:
     return part.rows is None or part.after_loop or part.num_real > 0
 
 
+def _real_rows(parts: list[_Part]) -> list[Any]:
+    """In the data's order. Results that were kept from a whole pass are put back turn by turn."""
+    for column in (0, 1):  # a row for each that was handed out, or for each real one
+        if all(p.handed and len(p.value) == (p.rows, p.num_real)[column] for p in parts):
+            pieces = []
+            for part in parts:
+                turns = [run for run in part.handed or () for _ in range(run[2])]
+                starts = itertools.accumulate((turn[column] for turn in turns), initial=0)
+                pieces.append(
+                    [part.value[start : start + turn[1]] for start, turn in zip(starts, turns, strict=False)]
+                )
+            return [piece for turn in itertools.zip_longest(*pieces) for piece in turn if piece is not None]
+    return [_real(part) for part in parts]
+
+
 def _real(part: _Part) -> Any:
-    value, rows, num_real, after_loop = part
+    value, rows, num_real, after_loop, _ = part
     if rows is None or rows == num_real or (len(value) == num_real and (after_loop or num_real)):
         return value
     if after_loop:

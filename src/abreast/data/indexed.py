@@ -201,7 +201,7 @@ def _digest(values: Any) -> str:
     return hashlib.blake2b(repr(_plain(values)).encode(), digest_size=4).hexdigest()
 
 
-def _facts(dataset: Any, name: str) -> dict[str, Any]:
+def _facts(dataset: Any, name: str, depth: int = 0) -> dict[str, Any]:
     """Only what can be seen without running the user's code."""
     facts: dict[str, Any] = {f"the length of {name}": len(dataset) if isinstance(dataset, Sized) else None}
     if isinstance(dataset, data.Subset):
@@ -215,4 +215,10 @@ def _facts(dataset: Any, name: str) -> dict[str, Any]:
             if tensor.layout == torch.strided:
                 rows = tensor.detach()[:: max(len(tensor) // 16, 1)].flatten()
                 facts[f"the content of tensor {number} of {name}"] = rows[:: max(len(rows) // 256, 1)].cpu()
+    elif hasattr(getattr(dataset, "_indices", None), "column"):  # Hugging Face's, shuffled or split
+        facts[f"the choice of indices in {name}"] = _digest(dataset._indices.column(0)[:256].to_pylist())
+    elif depth < 3:
+        for attribute, inner in getattr(dataset, "__dict__", {}).items():
+            if isinstance(inner, data.Dataset):
+                facts |= _facts(inner, f"{attribute} of {name}", depth + 1)
     return facts

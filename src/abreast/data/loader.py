@@ -90,15 +90,8 @@ class Loader:
             for turn in turns:
                 cursor.data_seconds += cursor.busy_seconds() - since
                 self._pass = cursor.current = current
-                current.previous, current.position = current.position, turn.position
-                current.turn += 1
-                current.uneven |= turn.smallest != turn.largest
-                current.someone_idle = source.plan.tail == "ragged" and not turn.smallest
+                current.advance(turn, source.plan.tail == "ragged")
                 if turn.batches:
-                    current.fresh, current.lane = True, 0
-                    for batch in turn.batches:
-                        current.rows += batch.size
-                        current.real_rows += batch.num_real
                     cursor.on_turn()
                     yield current, turn.batches
                     if not current.active:
@@ -258,13 +251,14 @@ class Step:
 
     def __iter__(self) -> Iterator[Any]:
         current, cursor = self._pass, self._cursor
-        current.stepping = True
+        current.stepping, current.unrolled = True, None
         for batch in self._batches:
             cursor.current, current.batch, current.lane = current, batch, 0
             current.closing = batch is self._batches[-1]
             yield _on_device(batch, cursor)
         cursor.flush()
-        current.stepping, current.batch = False, self._whole
+        current.stepping, current.batch, current.lane = False, self._whole, 0
+        current.unrolled = 0 if current.fresh and len(self) > 1 else None
 
 
 def _on_device(batch: Batch, cursor: Cursor) -> Any:

@@ -13,7 +13,8 @@ from abreast.comm import Team, messages
 from abreast.data import plan as planning
 from abreast.data.plan import Piece, Plan, Share
 from abreast.data.source import Source, Trace, set_dataset_epoch
-from abreast.data.turn import Turn, make_turn
+from abreast.data.turn import Turn, make_turn, mark_of
+from abreast.errors import CheckpointError
 
 
 class Iterated(data.IterableDataset[Any]):
@@ -66,7 +67,9 @@ class Streamed(Source):
         if resumed and not direct:
             self.set_generator_states(resumed["start"])
         dice = rng.Stream(self.order_seed(epoch), resumed["dice"] if resumed and direct else None)
-        trace.update(start=self.generator_states(), ended=False, dice=dice)
+        trace.update(
+            start=self.generator_states(), ended=False, dice=dice, first=resumed and resumed["first"]
+        )
         trace["stream"] = copy.deepcopy(self.dataset.state_dict()) if self._stateful else None
         if resumed and direct:
             trace.update(start=resumed["start"], stream=resumed["stream"], ended=resumed["ended"])
@@ -94,15 +97,25 @@ class Streamed(Source):
                 trace["ended"] = False
                 batches = self._reader.batches(trace)
                 batch = next(batches, None)
+        if not direct:
+            expected, trace["first"] = trace["first"], mark_of(batch)
+            if expected not in (None, trace["first"]):
+                raise CheckpointError(
+                    "the stream begins otherwise than in the saved run, so its place cannot be found by a "
+                    "replay; make its order depend on set_epoch alone, or give it a state_dict"
+                )
         while batch is not None:
             yield batch
             with dice:
                 batch = next(batches, None)
 
     def _collate(self, share: Share, epoch: int, micro: int | None) -> Turn:
+        mark = self._reader.mark(share)
         with self.loading(epoch, share.position):
             pieces, loaded = self._reader.collate(share, micro)
-        return make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
+        turn = make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
+        turn.mark = mark
+        return turn
 
     def _turns_through_workers(self, epoch: int, skip: int, micro: int | None) -> Iterator[Turn]:
         seeds = self.own_generator if self.shared else None
@@ -115,9 +128,11 @@ class Streamed(Source):
             return
         for position, (outline, sizes, loaded) in enumerate(itertools.islice(items, skip, None), skip + 1):
             pieces = [Piece([None] * size, num_real, filler) for size, num_real, filler in sizes]
-            yield make_turn(
+            turn = make_turn(
                 Share([], 0, [], outline[0], outline[1], position), pieces, loaded, self.whole, micro
             )
+            turn.mark = outline[2]
+            yield turn
 
 
 class _Reader(data.IterableDataset[Any]):
@@ -146,6 +161,14 @@ class _Reader(data.IterableDataset[Any]):
             if len(batch) == size or (batch and not self._drop_last):
                 yield batch
 
+    def mark(self, share: Share) -> int:
+        plan = self._plan
+        return (
+            mark_of(share.spare)
+            if plan.split != "none" and plan.size > 1 and share.position <= 4 * plan.size
+            else 0
+        )
+
     def collate(self, share: Share, micro: int | None) -> tuple[list[Piece], list[Any]]:
         whole = self._batch_size is None
         pieces = planning.pieces(share, None if whole else micro, self._plan.tail)
@@ -165,13 +188,10 @@ class _Reader(data.IterableDataset[Any]):
             return
         dice = rng.Stream()  # collation differs by worker, and must not disturb the stream's shuffling
         for share in planning.shares(batches, self._plan):
+            outline = (share.smallest, share.largest, self.mark(share))
             with dice.reseeded(rng.derive(load_seed, worker.id, share.position)):
                 pieces, loaded = self.collate(share, micro or None)
-            yield (
-                (share.smallest, share.largest),
-                [(len(p.items), p.num_real, p.filler) for p in pieces],
-                loaded,
-            )
+            yield outline, [(len(p.items), p.num_real, p.filler) for p in pieces], loaded
 
 
 def _resumes_exactly(dataset: Any) -> bool:

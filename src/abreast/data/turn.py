@@ -1,6 +1,7 @@
 """Loaded data, with what the loop needs to know about it."""
 
 import copy
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,22 @@ class Turn:
     position: int
     smallest: int  # of the workers' shares, as far as this worker knows
     largest: int
+    mark: int = 0  # of a stream's first samples, which must be the same on all workers
+
+
+def mark_of(samples: Any) -> int:
+    """A checksum of raw samples. It sees little of floats, which machines may round differently."""
+    seen = []
+    for leaf in leaves(samples):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = leaf.astype(np.float64).sum()
+        elif isinstance(leaf, torch.Tensor) and not leaf.is_complex():
+            leaf = leaf.detach().cpu().double().sum().item()
+        if isinstance(leaf, (float, np.floating)):
+            seen.append(f"{leaf:.0f}" if float(leaf).is_integer() else f"{leaf:.3g}")
+        elif isinstance(leaf, (int, np.integer, str, bytes)):
+            seen.append(repr(leaf))
+    return zlib.crc32(",".join(seen).encode(errors="replace"))
 
 
 def make_turn(share: Share, pieces: list[Piece], loaded: list[Any], whole: bool, micro: int | None) -> Turn:

@@ -1,5 +1,6 @@
 """All buckets of a reducer: making them, sending them in one order, and waiting for them."""
 
+import contextlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
@@ -14,6 +15,7 @@ from abreast.grads.window import Window
 _MB = 1 << 20
 _CAP_MB = {"shared memory": 2, "gloo": 10}
 _DEVICE_CAP_MB = 25
+_FIRST_CAP_MB = 2
 _COMPRESSED_CAP_MB = 4  # the same on every transport, since compressed results depend on it
 
 
@@ -33,6 +35,7 @@ class Buckets:
         self.alignment = BLOCK if compressor else 16 if padded else 1  # in elements
         default = _COMPRESSED_CAP_MB if compressor else _CAP_MB.get(team.data.name, _DEVICE_CAP_MB)
         self._cap = int((cap_mb or default) * _MB)
+        self._first_cap = self._cap if cap_mb or compressor else _FIRST_CAP_MB * _MB
         self._flying: deque[tuple[Handle, Iterator[Handle]]] = deque()
         self._next = 0
 
@@ -48,7 +51,7 @@ class Buckets:
         """Find room for parameters. Backward meets them roughly in reverse, so that is their order."""
         new = sorted(set(indices) - self.of.keys(), reverse=True)
         entries = [(index, parameters[index].nbytes, parameters[index].dtype) for index in new]
-        for members in layout.group(entries, self._cap):
+        for members in layout.group(entries, self._cap, self._first_cap):
             self.add_group(members, parameters, names)
 
     def add_group(self, members: list[int], parameters: list[torch.Tensor], names: list[str]) -> None:
@@ -98,7 +101,8 @@ class Buckets:
         self.wait()
         if self.compressor is not None and any(bucket.launched for bucket in self.all):
             before = self._team.data.bytes_sent
-            self.compressor.finish({names[index] for index in used})
+            with self._full_precision():
+                self.compressor.finish({names[index] for index in used})
             self.sent_bytes += self._team.data.bytes_sent - before
 
     def reorder(self, ready: tuple[int, ...], last: Bucket | None) -> None:
@@ -125,9 +129,15 @@ class Buckets:
     def _sum(self, bucket: Bucket) -> Iterator[Handle]:
         yield self._team.data.all_reduce(bucket.whole if bucket is self.rider else bucket.flat)
 
+    def _full_precision(self) -> contextlib.AbstractContextManager[object]:
+        """The loop may call backward under autocast, which must not reach a compressor."""
+        kind = self._team.device.type
+        return torch.autocast(kind, enabled=False) if self.compressor else contextlib.nullcontext()
+
     def _advance(self, rounds: Iterator[Handle]) -> None:
         before = self._team.data.bytes_sent
-        handle = next(rounds, None)
+        with self._full_precision():
+            handle = next(rounds, None)
         self.sent_bytes += self._team.data.bytes_sent - before
         if handle is not None:
             self._flying.append((handle, rounds))

@@ -106,6 +106,7 @@ class DataParallel(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
+            self._reducer.check_usable()
             self._intent.closing = self._syncing
         return self.module(*args, **kwargs)
 

@@ -15,13 +15,14 @@ class Listener(Protocol):
     def release(self) -> None: ...
 
 
+def listeners(parameter: torch.Tensor) -> list[Listener]:
+    """The live ones that have hooked this parameter."""
+    ours = [h for h in _torch.accumulate_hooks(parameter) if getattr(h, "func", None) is _accumulated]
+    return [listener for hook in ours if (listener := hook.args[0]()) is not None]
+
+
 def attach(listener: Listener, index: int, parameter: torch.Tensor) -> list[Any]:
-    """Hook a parameter, frozen or not, taking it over from any earlier listener."""
-    for hook in _torch.accumulate_hooks(parameter):
-        if isinstance(hook, functools.partial) and hook.func is _accumulated:
-            earlier = hook.args[0]()
-            if earlier is not None and earlier is not listener:
-                earlier.release()
+    """Hook a parameter, frozen or not."""
     trainable = parameter.requires_grad
     parameter.requires_grad_(True)  # hooks need that, and outlast it
     # The first hook keeps the listener alive for as long as the parameter. The second must not:

@@ -41,13 +41,14 @@ class LossScale:
         self._overflowed: set[int] = set()  # ids of parameters
         self._verdict: bool | None = None  # whether this update overflowed, once it has gradients
 
-    def inspect(self, parameters: list[torch.Tensor]) -> None:
-        """Look at gradients as they arrive, before clipping can hide an overflow."""
+    def inspect(self, parameters: list[torch.Tensor]) -> bool:
+        """Whether gradients are finite as they arrive, before clipping can hide an overflow."""
         gradients = [p.grad for p in parameters if p.grad is not None]
         sums = [(g.coalesce().values() if g.is_sparse else g).sum(dtype=torch.float32) for g in gradients]
         finite = not sums or bool(torch.stack(sums).sum().isfinite())
         (self._overflowed.difference_update if finite else self._overflowed.update)(map(id, parameters))
         self._verdict = bool(self._verdict) or not finite
+        return finite
 
     def allows_step(self, parameters: Iterable[torch.Tensor]) -> bool:
         """Whether these gradients are sound. The first optimizer to ask also adjusts the scale."""

@@ -88,16 +88,29 @@ class Reducer:
         return None if self._pass is None else self._pass.intent
 
     def add(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Take parameters over from any earlier reducer. Frozen ones, such as a teacher's, are shared."""
+        self.check_usable()
         assert self._handles is not None
-        for name, parameter in named:
-            if id(parameter) not in self.index_of and (
-                parameter.is_floating_point() or parameter.is_complex()
-            ):
+        new = [(name, parameter) for name, parameter in named if id(parameter) not in self.index_of]
+        for _, parameter in new:
+            for earlier in hooks.listeners(parameter) if parameter.requires_grad else ():
+                earlier.release()
+        for name, parameter in new:
+            if parameter.is_floating_point() or parameter.is_complex():
                 index = self.index_of[id(parameter)] = len(self.parameters)
-                self._handles += hooks.attach(self, index, parameter)
+                if not hooks.listeners(parameter):
+                    self._handles += hooks.attach(self, index, parameter)
                 self.parameters.append(parameter)
                 self.names.append(name)
                 self._half |= parameter.dtype == torch.float16
+
+    def check_usable(self) -> None:
+        self._team.watchdog.check()
+        if self._handles is None:
+            raise AbreastError(
+                "a newer Run or DataParallel has taken this model over; use that one, and give models "
+                "that share parameters to the same one"
+            )
 
     def release(self) -> None:
         """Let go of the parameters, for good."""
@@ -107,9 +120,7 @@ class Reducer:
 
     def backward(self, intent: Intent, run: Callable[[], None] | None = None) -> None:
         """Reduce around an explicit backward pass, or with none."""
-        self._team.watchdog.check()
-        if self._handles is None:
-            raise AbreastError("a newer Run or DataParallel has taken this model over; use that one")
+        self.check_usable()
         current = self._enter()
         try:
             self._start(current, intent)
@@ -193,7 +204,8 @@ class Reducer:
         if bucket.missing <= 0:
             self._pack_fresh(current, bucket)
             current.ready.append(bucket.number)
-            if current.intent and current.intent.closing:
+            # A hook may block, and dry workers call theirs only after the header.
+            if current.intent and current.intent.closing and not (self.hooked and self._team.joining):
                 self.buckets.launch_ready(current.window, current.carry, current.rider)
 
     def _is_partial(self, index: int) -> bool:
@@ -346,6 +358,8 @@ class Reducer:
     def _close(self, current: _Pass, intent: Intent) -> Agreement:
         window, buckets, own = current.window, self.buckets, self._report(current, intent)
         if current.rider is None:
+            if self.hooked and not self._team.joining:  # others may be waiting inside their hooks
+                buckets.launch_rest(window, current.carry, None)
             agreed = self._header.send(window.weight, intent.turn, own)
         else:
             self._header.write(current.rider.tail, window.weight, intent.turn or 0, own)

@@ -58,12 +58,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--main-process-port", "--main_process_port", dest="master_port", type=int, default=argparse.SUPPRESS)
     add("--multi-gpu", "--multi_gpu", action="store_true", help="fail unless there is an accelerator")
     parser.set_defaults(nproc_per_node=None, master_port=None)
-    for argument in argv:
-        if argument.endswith(".py"):
-            break
-        if argument.lstrip("-").split("=")[0].replace("-", "_") in _REFUSED and argument.startswith("--"):
-            fail(_OWN, f"{argument} of `accelerate launch` is not supported; leave it out")
+    for name in _REFUSED:
+        takes = {} if name == "config_file" else {"action": "store_true"}
+        add(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, help=argparse.SUPPRESS, **takes)  # type: ignore[arg-type]
     args = parser.parse_args(argv)
+    for name in _REFUSED:
+        if getattr(args, name):
+            fail(_OWN, f"--{name} of `accelerate launch` is not supported; leave it out")
     _check_script(args)
     if args.run_path:
         fail(_OWN, "--run-path is not needed, since scripts always run that way; leave it out")

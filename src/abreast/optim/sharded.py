@@ -37,6 +37,9 @@ class Shard:
 
 
 def check_shardable(optimizer: torch.optim.Optimizer) -> None:
+    addresses = [p.data_ptr() for group in optimizer.param_groups for p in group["params"] if p.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise AbreastError("two parameters share their memory; tie them as one, or use shard_optimizer=False")
     if any(kind.__name__.startswith(_COUPLED) for kind in type(optimizer).__mro__):
         raise AbreastError(
             f"{type(optimizer).__name__} couples all parameters, so it cannot be split over workers; "
@@ -122,7 +125,8 @@ class ShardedStep:
                 if piece is not None and len(spans) > 1:
                     piece = in_memory_order(home, home)[slice(*spans[self._team.rank])]
                 self.shards[id(parameter)] = Shard(parameter, home, home.data_ptr(), spans, piece)
-                _move_home(parameter, home)
+                if not _torch.move_storage(parameter, _torch.alias(flat, parts.starts[index], parameter)):
+                    _move_home(parameter, home)
 
     def _step(self, options: dict[str, Any]) -> Any:
         groups, state, shards = self._optimizer.param_groups, self._optimizer.state, self.shards

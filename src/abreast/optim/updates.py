@@ -79,6 +79,12 @@ class Updates:
         del step.__wrapped__  # it is bound, and would give the wrong signature
         optimizer.step = types.MethodType(step, optimizer)  # type: ignore[method-assign]
 
+    def release(self) -> None:
+        """Optimizers go on as plain ones, unless they hold only a part of their state."""
+        for entry in self.prepared:
+            if entry.sharded is None and getattr(entry.optimizer.step, "abreast", None) is entry:
+                entry.optimizer.step = entry.step  # type: ignore[method-assign]
+
     def new_turn(self) -> None:
         self._stepped.clear()
 

@@ -1,0 +1,41 @@
+"""Jobs across two network namespaces, which stand for two machines."""
+
+import runpy
+import subprocess
+import types
+
+import pytest
+from common import ROOT
+from test_launch import JOB, alone, until_training, weights
+
+link = types.SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/link.py"))
+pytestmark = pytest.mark.skipif(link.obstacle() is not None, reason=link.obstacle() or "")
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+
+
+def elastic(number):
+    return [
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={link.ADDRESSES[0]}:29400",
+        f"--rdzv-conf=is_host={1 - number}",
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [None, elastic])
+def test_killed_three_times_and_restarted(tmp_path, flags):
+    arguments = ["--max-restarts=3", JOB, tmp_path, "--fault=kill"]
+    with link.two_hosts() as hosts, link.launched(hosts, *arguments, flags=flags, **PIPES) as processes:
+        output = "".join(process.communicate()[0] for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], output
+    assert weights(output) == alone()
+
+
+def test_both_sides_of_a_cut_link_end_with_a_message(tmp_path):
+    arguments = [JOB, tmp_path, "--epochs=1000000", "--timeout=3"]
+    with link.two_hosts() as hosts, link.launched(hosts, *arguments, **PIPES) as processes:
+        assert "gloo" in until_training(processes[0])
+        subprocess.run(link.inside(hosts[1], "ip", "link", "set", link.INTERFACE, "down"), check=True)
+        for other, process in zip((1, 0), processes, strict=True):
+            output, _ = process.communicate(timeout=30)
+            assert process.returncode and f"worker {other} does not answer" in output, output
