@@ -14,7 +14,9 @@ import pytest
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "abreast", "pytest", "transformers.modeling_utils"])
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "abreast", "pytest", "transformers.modeling_utils"]
+)
 _pools = {}
 TIME_LIMIT = 120
 

@@ -91,7 +91,7 @@ def decode(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
         "array": lambda content: content.numpy().copy(),
         "scalar": lambda content: content.numpy()[()],
         "sparse": lambda content: torch.sparse_coo_tensor(*content, check_invariants=True),
-        "complex": torch.view_as_complex,
+        "complex": lambda pairs: torch.view_as_complex(pairs.clone()),  # the file aligns only halves
         "float": float,
         "deque": lambda content: collections.deque(*content),
         "bytes": base64.b64decode,

@@ -127,8 +127,8 @@ def _difference(
             return name, f"the gradients differ by {gap / size:.1%}", _gradient_cause(facts)
     for name, gradient in one["gradients"].items():
         sure = (gradient - many["gradients"].get(name, 0)).abs() < 0.001 * gradient.abs()
-        a, b = ((run["after"][name] - run["before"][name])[sure] for run in (one, many))
-        rounding = 2 * torch.finfo(a.dtype).eps * _norm(one["after"][name][sure])
+        a, b = ((run["after"][name] - run["before"][name]).mul_(sure) for run in (one, many))
+        rounding = 2 * torch.finfo(a.dtype).eps * _norm(one["after"][name] * sure)
         if _norm(gradient) > 1e-4 * whole and _norm(a - b) > _STEP_TOLERANCE * _norm(a) + rounding:
             cause = "a learning rate or schedule that depends on the number of workers. Remove that scaling."
             return name, "the gradients agree, but the optimizer's steps do not", cause
@@ -160,4 +160,5 @@ def _tolerance(like: torch.Tensor, reduced_precision: bool) -> float:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return float(tensor.abs().double().norm())
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return float(torch.linalg.vector_norm(tensor, dtype=wide))
