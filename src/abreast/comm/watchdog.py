@@ -150,7 +150,8 @@ class Watchdog:
                 waited = 0 if since is None else now - since
                 ask = waited > _TICK_SECONDS and now - asked_at > min(waited / 8, self.timeout / 8, 5)
                 asked = store.add("asked", int(ask))
-                if asked != answered:
+                # After a mismatch the last status stays, so that the others find it too.
+                if asked != answered and not isinstance(self.failure, MismatchError):
                     answered = asked
                     store.set(keys[self.rank], json.dumps(asdict(self.status())))
                 if ask and store.check(keys):
