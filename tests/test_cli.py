@@ -3,6 +3,8 @@ import re
 import pytest
 from common import ROOT, cli
 
+from abreast.cli.doctor import _advice
+
 slow = pytest.mark.slow
 
 
@@ -34,7 +36,15 @@ def test_doctor():
         "worker 1: ",
         "backend: gloo",
         "transport: shared memory",
-        "latency: 0.",
-        "would not pay",
+        r"latency: \d",
+        r"bandwidth: \d",
+        "Compression would",
     ):
-        assert expected in result.stdout
+        assert re.search(expected, result.stdout), result.stdout
+
+
+def test_doctor_weighs_the_link_against_the_step():
+    reduction_ms = {"none": 100, "fp16": 90, "int8": 20}
+    *rows, verdict = _advice(reduction_ms, step_ms=100)
+    assert rows[2].endswith("speed 1.67x") and "would pay: int8." in verdict
+    assert "would not pay" in _advice(reduction_ms, step_ms=1000)[-1]

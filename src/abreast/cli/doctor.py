@@ -4,12 +4,13 @@ For several machines, run it on each with the flags that you would give `abreast
 """
 
 import argparse
+import contextlib
 import os
 import socket
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -56,38 +57,43 @@ def _examine(parameters: float, step_ms: float) -> None:
 
     data = run._team.data
     buffer = data.empty(4 * _WIDTH * _WIDTH, torch.float32, run.device).zero_()
-    latency = _seconds(run, lambda: data.all_reduce(buffer[:1])(), 31)
-    seconds = _seconds(run, lambda: data.all_reduce(buffer)(), 3)
+    (latency,) = _seconds(run, [lambda: data.all_reduce(buffer[:1])()], 31)
+    (seconds,) = _seconds(run, [lambda: data.all_reduce(buffer)()], 3)
     sent = 2 * buffer.nbytes * (run.world_size - 1) / run.world_size
     lines.append(f"latency: {latency * 1e3:.3f} ms for an all-reduce of 4 bytes")
     lines.append(f"bandwidth: {sent * 8 / seconds / 1e9:.2f} Gbit/s per worker, in an all-reduce of 16 MB")
 
-    lines.append(
-        f"\nFor {parameters:,.0f} parameters and a step of {step_ms:g} ms, estimated with no overlap:"
-    )
-    options = {
+    options: dict[str, str | abreast.PowerSGD | None] = {
         "none": None,
         "fp16": "fp16",
         "int8": "int8",
         "PowerSGD(16)": abreast.PowerSGD(16, start_step=0),
     }
-    times = {name: _reduction_ms(option) * parameters / buffer.numel() for name, option in options.items()}
-    gains = {name: (step_ms + times["none"]) / (step_ms + own) for name, own in times.items()}
-    for name, gain in gains.items():
-        lines.append(f"  compression {name:13} {times[name]:9.1f} ms to reduce, speed {gain:.2f}x")
-    paying = [name for name, gain in gains.items() if gain > _WORTH]
-    if paying:
-        lines.append(
-            f"Compression would pay: {', '.join(paying)}. The further down, the more it costs in quality."
-        )
-    else:
-        lines.append("Compression would not pay here.")
+    with contextlib.ExitStack() as stack:
+        measured = _seconds(run, [stack.enter_context(_reduction(o)) for o in options.values()], 5)
+    times = {name: 1000 * s * parameters / buffer.numel() for name, s in zip(options, measured, strict=True)}
+    lines.append(
+        f"\nFor {parameters:,.0f} parameters and a step of {step_ms:g} ms, estimated with no overlap:"
+    )
+    lines += _advice(times, step_ms)
     if run.local_rank == 0:
         print(*lines, sep="\n")
 
 
-def _reduction_ms(compression: str | abreast.PowerSGD | None) -> float:
-    """For four square layers, on the real link and with the real compressor."""
+def _advice(reduction_ms: dict[str, float], step_ms: float) -> list[str]:
+    gains = {name: (step_ms + reduction_ms["none"]) / (step_ms + own) for name, own in reduction_ms.items()}
+    lines = [
+        f"  compression {name:13} {reduction_ms[name]:9.1f} ms to reduce, speed {gain:.2f}x"
+        for name, gain in gains.items()
+    ]
+    if paying := ", ".join(name for name, gain in gains.items() if gain > _WORTH):
+        return [*lines, f"Compression would pay: {paying}. The further down, the more it costs in quality."]
+    return [*lines, "Compression would not pay here."]
+
+
+@contextlib.contextmanager
+def _reduction(compression: str | abreast.PowerSGD | None) -> Iterator[Callable[[], None]]:
+    """Of four square layers, on the real link and with the real compressor."""
     with abreast.Run(compression=compression, timeout=300) as run:
         layers = run.prepare(torch.nn.ParameterList(torch.randn(_WIDTH, _WIDTH) for _ in range(4)))
 
@@ -95,19 +101,21 @@ def _reduction_ms(compression: str | abreast.PowerSGD | None) -> float:
             layers.zero_grad()
             run.backward(sum(layer.sum() for layer in layers))  # type: ignore[arg-type]
 
-        return _seconds(run, reduce, 3) * 1000
+        yield reduce
 
 
-def _seconds(run: abreast.Run, action: Callable[[], None], repeats: int) -> float:
-    times = []
-    for _ in range(1 + repeats):
-        run.barrier()
-        start = time.perf_counter()
-        action()
-        if run.device.type != "cpu":
-            torch.accelerator.synchronize()
-        times.append(time.perf_counter() - start)
-    return float(run.mean(statistics.median(times[1:])))
+def _seconds(run: abreast.Run, actions: list[Callable[[], None]], rounds: int) -> list[float]:
+    """Median times. The actions take turns, so that a busy moment does not decide between them."""
+    times: list[list[float]] = [[] for _ in actions]
+    for _ in range(1 + rounds):
+        for action, own in zip(actions, times, strict=True):
+            run.barrier()
+            start = time.perf_counter()
+            action()
+            if run.device.type != "cpu":
+                torch.accelerator.synchronize()
+            own.append(time.perf_counter() - start)
+    return [float(run.mean(statistics.median(own[1:]))) for own in times]
 
 
 def _device(device: torch.device) -> str:
