@@ -16,6 +16,9 @@ foreach_copy_ = torch._foreach_copy_
 foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 
+_optimizers: Any = sys.modules["torch.optim.optimizer"]
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python 1 would be converted for every tensor
+
 
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
@@ -27,6 +30,18 @@ def private_gloo(store: Any, rank: int, size: int) -> Any:
     It practically never times out, because the watchdog does that and can say why.
     """
     return dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))  # type: ignore[attr-defined]
+
+
+def backward(loss: torch.Tensor, scale: float, retain_graph: bool) -> None:
+    """`(loss * scale).backward()`, without the checks that take a thirtieth of a small model's step."""
+    seed = torch.full_like(loss, scale)
+    unusual = torch.overrides.has_torch_function_unary(loss) or torch._C._are_functorch_transforms_active()
+    if unusual or loss.is_complex() or torch.compiler.is_compiling():
+        loss.backward(None if scale == 1 else seed, retain_graph)
+    else:
+        torch.autograd.graph._engine_run_backward(
+            (loss,), (seed,), bool(retain_graph), False, (), allow_unreachable=True, accumulate_grad=True
+        )
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -90,11 +105,54 @@ def note_step_called(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any]:
-    """`step`, the optimizer's own, such that it runs none of torch's step hooks."""
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def is_stock_step(optimizer: Any, step: Callable[..., Any]) -> bool:
+    """Whether `step` is torch's own, with nothing around it but what a scheduler adds."""
     method = type(optimizer).step
     inner = getattr(step, "__wrapped__", step) if hasattr(step, "_wrapped_by_lr_sched") else step
-    if getattr(inner, "__func__", None) is method and type(optimizer).__module__.startswith("torch.optim."):
+    if getattr(inner, "__func__", None) is not method:
+        return False
+    while getattr(method, "__globals__", {}).get("__name__", "").startswith(("torch.optim.", "torch.utils.")):
+        if not hasattr(method, "__wrapped__"):
+            return True
+        method = method.__wrapped__
+    return False
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks)
+
+
+def fused_adam_(group: dict[str, Any], weights: list[Any], gradients: list[Any], states: list[Any]) -> None:
+    """What `Adam(fused=True).step` does for one group on the CPU, once there is state."""
+    steps, (beta1, beta2) = [state["step"] for state in states], group["betas"]
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    with torch.set_grad_enabled(False):
+        torch._foreach_add_(steps, [_ONE] * len(steps))
+        kernel(
+            weights,
+            gradients,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            steps,
+            lr=group["lr"],
+            beta1=float(beta1),
+            beta2=float(beta2),
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
+
+
+def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, the optimizer's own, such that it runs none of torch's step hooks."""
+    if is_stock_step(optimizer, step):
         # The layer that runs the hooks also opens a profiler range, which costs a small model dearly.
         return functools.partial(_bare_step, optimizer)
 
@@ -111,7 +169,7 @@ def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any
 
 def _bare_step(optimizer: Any, **options: Any) -> Any:
     step = type(optimizer).step.__wrapped__
-    if not torch.autograd.profiler._is_profiler_enabled:
+    if not is_profiling():
         return step(optimizer, **options)
     with torch.autograd.profiler.record_function(f"Optimizer.step#{type(optimizer).__name__}.step"):
         return step(optimizer, **options)
@@ -124,7 +182,7 @@ def lean_zero_grad(optimizer: Any) -> None:
         return
 
     def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
-        if not set_to_none or torch.autograd.profiler._is_profiler_enabled:
+        if not set_to_none or is_profiling():
             return stock(self, set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -135,9 +193,8 @@ def lean_zero_grad(optimizer: Any) -> None:
 
 def run_step_hooks(optimizer: Any, step: Callable[..., Any], after: bool) -> None:
     """Run the hooks that `step`, a result of `without_hooks`, leaves out."""
-    common: Any = sys.modules["torch.optim.optimizer"]
     own = optimizer._optimizer_step_post_hooks if after else optimizer._optimizer_step_pre_hooks
-    shared = common._global_optimizer_post_hooks if after else common._global_optimizer_pre_hooks
+    shared = _optimizers._global_optimizer_post_hooks if after else _optimizers._global_optimizer_pre_hooks
     for hook in [*own.values(), *(shared.values() if isinstance(step, functools.partial) else ())]:
         hook(optimizer, (optimizer,), {})
 

@@ -25,6 +25,7 @@ from abreast.grads.patch import ForwardPatch
 from abreast.grads.precision import DTYPES, AutocastForward, LossScale
 from abreast.grads.reducer import Reducer
 from abreast.grads.window import Intent
+from abreast.optim.sharded import parameters_of
 from abreast.optim.updates import Updates
 
 
@@ -57,7 +58,9 @@ class Engine:
         self.reducer = Reducer(
             team, self._bare_intent, self._on_reduced, weighted=True, compressor=compressor
         )
-        self.updates = Updates(team, shard_optimizer, self._allow_step, self._pool_loss)
+        self.updates = Updates(
+            team, shard_optimizer, self.reducer.index_of, self._allow_step, self._pool_loss
+        )
         self.join = Join(team, [self.reducer], self._stateful)
         self.join.servers.append(self.updates.serve)
         self.cursor = cursor = Cursor(team.device)
@@ -97,7 +100,7 @@ class Engine:
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Parameters that belong to no prepared model, such as a learnt temperature, are reduced too."""
         first = len(self.reducer.parameters)
-        new = {id(p): p for p in _parameters(optimizer) if id(p) not in self.reducer.index_of}
+        new = {id(p): p for p in parameters_of(optimizer) if id(p) not in self.reducer.index_of}
         named = [(f"parameter:{len(self.contents.bare) + n}", p) for n, p in enumerate(new.values())]
         for _, parameter in named:
             parameter.data = parameter.data.to(self.team.device)
@@ -115,7 +118,7 @@ class Engine:
             return backward.as_weight(given)
         return 1.0 if batch is None else float(batch.size)
 
-    def backward(self, loss: torch.Tensor, given: Any, options: dict[str, Any]) -> None:
+    def backward(self, loss: torch.Tensor, given: Any, retain_graph: bool) -> None:
         if given is None:
             self._check_weight_not_needed()
         self._check_batch_known(given)
@@ -127,7 +130,7 @@ class Engine:
         loss_scale = 1.0 if self._loss_scale is None else self._loss_scale.value
         scale = loss_scale * weight / unit if unit else 1.0
         intent = self._intent(weight, unit / loss_scale)
-        self.reducer.backward(intent, lambda: backward.run_backward(loss, scale, unit, options))
+        self.reducer.backward(intent, lambda: backward.run_backward(loss, scale, unit, retain_graph))
 
     def check_window_closed(self, call: str) -> None:
         if self.reducer.window_open:
@@ -224,7 +227,7 @@ class Engine:
     def _allow_step(self, optimizer: torch.optim.Optimizer) -> bool:
         self.reducer.check_usable()
         self.check_window_closed("optimizer.step()")
-        parameters, known = _parameters(optimizer), self.reducer.index_of
+        parameters, known = parameters_of(optimizer), self.reducer.index_of
         strangers = not all(map(known.__contains__, map(id, parameters)))
         if strangers and any(id(p) not in known and p.grad is not None for p in parameters):
             raise AbreastError(
@@ -254,7 +257,3 @@ class Engine:
             *(find_schedulers(unclaimed) if unclaimed else []),
             *(item for item in self.contents.registered.values() if isinstance(item, torch.nn.Module)),
         ]
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

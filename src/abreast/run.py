@@ -183,7 +183,7 @@ class Run:
         `loss` is a mean over `weight` items: by default, the samples of the current batch. Weight 0
         adds nothing, even if the loss is NaN.
         """
-        self._engine.backward(loss, weight, {"retain_graph": retain_graph})
+        self._engine.backward(loss, weight, retain_graph)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from abreast import _torch
 from abreast.comm import Team
 
 
@@ -42,15 +43,13 @@ def choose_unit(weight: float, sequence: Team, relays: bool) -> float:
     return weight or float(relays)
 
 
-def run_backward(loss: torch.Tensor, scale: float, unit: float, options: dict[str, Any]) -> None:
+def run_backward(loss: torch.Tensor, scale: float, unit: float, retain_graph: bool) -> None:
     if not loss.requires_grad:
         return
-    if scale == 1:
-        loss.backward(**options)
-    elif scale or not unit:  # with no unit, the reducer drops whatever comes
-        loss.backward(torch.full_like(loss, scale), **options)
+    if scale or not unit:  # with no unit, the reducer drops whatever comes
+        _torch.backward(loss, scale, retain_graph)
     else:
-        _Mute.apply(loss).backward(**options)
+        _Mute.apply(loss).backward(retain_graph=retain_graph)
 
 
 class _Mute(torch.autograd.Function):

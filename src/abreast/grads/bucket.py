@@ -1,5 +1,7 @@
 """One flat buffer that holds the gradients of several parameters."""
 
+import functools
+
 import torch
 
 from abreast import _torch, layout
@@ -24,7 +26,7 @@ class Bucket:
         first = next(iter(parameters.values()))
         *starts, end = layout.offsets([p.numel() for p in parameters.values()], alignment)
         self.whole = transport.empty(end + TAIL, first.dtype, first.device).zero_()
-        self.flat, self.tail = self.whole[:end], self.whole[end:]
+        self.flat = self.whole[:end]
         self.views = {
             index: self.flat[start:].as_strided(parameter.shape, _torch.dense_strides(parameter))
             for (index, parameter), start in zip(parameters.items(), starts, strict=True)
@@ -47,6 +49,11 @@ class Bucket:
         self.missing = 0
         self.claimed = False
         self.launched = False
+
+    @functools.cached_property
+    def tail(self) -> memoryview:
+        """Of a float32 or float64 bucket on the CPU."""
+        return self.whole[len(self.flat) :].numpy().data
 
     def reset(self) -> None:
         self.fresh = []

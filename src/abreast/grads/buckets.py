@@ -1,6 +1,5 @@
 """All buckets of a reducer: making them, sending them in one order, and waiting for them."""
 
-import contextlib
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
@@ -28,15 +27,16 @@ class Buckets:
         self.views: dict[int, torch.Tensor] = {}
         self.order: list[Bucket] = []
         self.compressor = compressor
+        self.hooked = False  # a DDP-style hook averages, and sees every bucket in a fixed order
         self.rider: Bucket | None = None  # goes last, and can carry the header
-        self.payload_bytes = 0.0  # what plain all-reduces would have sent
+        self.payload_bytes = 0.0  # what plain all-reduces would have sent in a compressor's place
         self.sent_bytes = 0.0
         self._team = team
         self.alignment = BLOCK if compressor else 16 if padded else 1  # in elements
         default = _COMPRESSED_CAP_MB if compressor else _CAP_MB.get(team.data.name, _DEVICE_CAP_MB)
         self._cap = int((cap_mb or default) * _MB)
         self._first_cap = self._cap if cap_mb or compressor else _FIRST_CAP_MB * _MB
-        self._flying: deque[tuple[Handle, Iterator[Handle]]] = deque()
+        self._flying: deque[tuple[Handle, Iterator[Handle] | None]] = deque()
         self._next = 0
 
     @property
@@ -95,7 +95,8 @@ class Buckets:
         while self._flying:
             handle, rounds = self._flying.popleft()
             handle()
-            self._advance(rounds)
+            if rounds is not None:
+                self._advance(rounds)
 
     def finish(self, used: Collection[int], names: list[str]) -> None:
         self.wait()
@@ -119,20 +120,17 @@ class Buckets:
             bucket.pack({index: window.loose.pop(index) for index in waiting}, 1, window.filled)
         bucket.zero_unfilled(window.filled)
         bucket.launched = True
-        self.payload_bytes += 2 * bucket.flat.nbytes * (self._team.size - 1) / self._team.size
         if self.compressor is None:
-            self._advance(self._sum(bucket))
+            handle = self._team.data.all_reduce(bucket.whole if bucket is self.rider else bucket.flat)
+            self._flying.append((handle, None))
         else:
+            self.payload_bytes += 2 * bucket.flat.nbytes * (self._team.size - 1) / self._team.size
             bucket.zero_gaps()
             self._advance(iter(self.compressor.reduce(bucket.gradients, self._team.data)))
 
-    def _sum(self, bucket: Bucket) -> Iterator[Handle]:
-        yield self._team.data.all_reduce(bucket.whole if bucket is self.rider else bucket.flat)
-
-    def _full_precision(self) -> contextlib.AbstractContextManager[object]:
+    def _full_precision(self) -> torch.autocast:
         """The loop may call backward under autocast, which must not reach a compressor."""
-        kind = self._team.device.type
-        return torch.autocast(kind, enabled=False) if self.compressor else contextlib.nullcontext()
+        return torch.autocast(self._team.device.type, enabled=False)
 
     def _advance(self, rounds: Iterator[Handle]) -> None:
         before = self._team.data.bytes_sent

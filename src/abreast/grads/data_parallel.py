@@ -144,7 +144,7 @@ class DataParallel(torch.nn.Module):
             raise AbreastError("this DataParallel already has a hook or compression; it can have only one")
         buckets.compressor = TorchHook(state, hook, self._team, lambda: len(buckets.all))
         buckets.reorder((), None)
-        self._reducer.hooked = True
+        buckets.hooked = True
 
     def _find(self) -> list[Any]:
         optimizers = find_optimizers(self._reducer.index_of)

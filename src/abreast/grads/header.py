@@ -4,10 +4,9 @@ Each worker describes its gradients in a `Report`. Reports seldom change, so eve
 others' and only changes travel. What remains is a few numbers, which can ride in a bucket.
 """
 
+import array
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import torch
 
 from abreast.comm.team import Team
 from abreast.errors import MismatchError
@@ -20,12 +19,12 @@ class Report(NamedTuple):
     """Parameters are named by index, buckets by number."""
 
     has_weight: bool = False
+    ready: tuple[int, ...] = ()  # the order in which buckets filled
     dense: frozenset[int] = frozenset()
     sparse: frozenset[int] = frozenset()
     dropped: frozenset[int] = frozenset()  # reached only by backward passes of weight 0
     late: frozenset[int] = frozenset()  # more gradient came after their bucket had left
     homeless: frozenset[int] = frozenset()  # trainable, but in no bucket yet
-    ready: tuple[int, ...] = ()  # the order in which buckets filled
 
 
 @dataclass
@@ -53,15 +52,15 @@ class Header:
             {rank: news for rank, (_, _, news) in replies.items() if news is not None},
         )
 
-    def write(self, tail: torch.Tensor, weight: float, turn: int, report: Report) -> None:
+    def write(self, tail: memoryview, weight: float, turn: int, report: Report) -> None:
         """Agree through the tail of a bucket: write before it is summed, and `read` after."""
         self._team.watchdog.enter(self._team.named(CALL))
         changed = report != self._reports[self._team.rank]
         turn %= _TURNS
-        tail.numpy()[:5] = (weight, changed, self._team.stop.heard, turn, turn * turn)
+        tail[:5] = array.array(tail.format, (weight, changed, self._team.stop.heard, turn, turn * turn))
 
-    def read(self, tail: torch.Tensor, report: Report) -> Agreement:
-        total, changed, stop, turns, squares = tail.tolist()[:5]
+    def read(self, tail: memoryview, report: Report) -> Agreement:
+        total, changed, stop, turns, squares = tail[:5]
         if turns * turns != squares * self._team.size:
             raise self._out_of_turn()
         if stop:

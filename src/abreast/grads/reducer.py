@@ -3,14 +3,10 @@
 Units. The mean's divisor is the total weight, which is known only after communicating. Gradients
 are divided by the previous total as they are packed, and corrected afterwards if that was wrong.
 Compression and float16 parameters need the true size at once, and ask for the total first.
-
-Three ways out. A dense gradient goes through its bucket. One that comes after its bucket has left
-(reentrant checkpointing) gets an all-reduce of its own. Sparse ones are gathered.
 """
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,30 +14,16 @@ import torch
 from abreast import _torch
 from abreast.comm.team import Team
 from abreast.compression import Compressor, residuals_due
-from abreast.compression.base import Residuals
 from abreast.errors import AbreastError
 from abreast.grads import header, hooks
 from abreast.grads.bucket import Bucket
 from abreast.grads.buckets import Buckets
-from abreast.grads.header import Agreement, Header, Report
-from abreast.grads.window import Intent, Window, add
+from abreast.grads.closing import Closer
+from abreast.grads.header import Agreement
+from abreast.grads.window import BackwardPass, Intent, Window
 
 _WEIGH = "backward (weights)"
-_LARGE = 1 << 15  # elements: on the CPU such a gradient is packed at once, while still in the cache
-
-
-@dataclass(slots=True)
-class _Pass:
-    carry: dict[int, torch.Tensor] = field(default_factory=dict)  # `.grad` before the pass
-    intent: Intent | None = None  # None until a gradient is accumulated: it may be `autograd.grad`
-    window: Window = field(default_factory=Window)
-    scale: float = 0.0
-    packing: bool = False
-    rider: Bucket | None = None
-    residuals: Residuals | None = None
-    seen: set[int] = field(default_factory=set)
-    outside: set[int] = field(default_factory=set)  # gradients that wait in `.grad` until the end
-    ready: list[int] = field(default_factory=list)
+_LARGE = 1 << 18  # elements: on the CPU such a gradient is packed at once, while still in the cache
 
 
 class Reducer:
@@ -62,20 +44,18 @@ class Reducer:
         self.index_of: dict[int, int] = {}  # by id
         self.buckets = Buckets(team, compressor, cap_mb, padded=weighted)
         self.guess = float(team.size)
-        self.hooked = False  # a DDP-style hook averages, and sees every bucket in a fixed order
         self.dry_weight = 0.0
         self._team = team
         self._bare_intent = bare_intent
         self._on_reduced = on_reduced
         self._weighted = weighted
-        self._header = Header(team)
+        self._closer = Closer(team, self.buckets, self.parameters, self.names)
         self._handles: list[Any] | None = []
         self._windows: dict[int, Window] = {}
         self._shown: dict[int, torch.Tensor] = {}  # partial sums of lane 0, on view in `.grad`
         self._unreduced = False
-        self._pass: _Pass | None = None
+        self._pass: BackwardPass | None = None
         self._half = False
-        self._all_used = False
         self._large = _LARGE if team.device.type == "cpu" else float("inf")
 
     @property
@@ -205,15 +185,15 @@ class Reducer:
             self._pack_fresh(current, bucket)
             current.ready.append(bucket.number)
             # A hook may block, and dry workers call theirs only after the header.
-            if current.intent and current.intent.closing and not (self.hooked and self._team.joining):
+            if current.intent and current.intent.closing and not (self.buckets.hooked and self._team.joining):
                 self.buckets.launch_ready(current.window, current.carry, current.rider)
 
     def _is_partial(self, index: int) -> bool:
         return self._unreduced or (index in self._shown and self.parameters[index].grad is self._shown[index])
 
-    def _enter(self) -> _Pass:
+    def _enter(self) -> BackwardPass:
         """Clear `.grad`, so that autograd leaves just this pass's gradients there."""
-        self._pass = current = _Pass()
+        self._pass = current = BackwardPass()
         self.buckets.reset()
         if self._shown:
             zeroed = [index for index in self._shown if not self._is_partial(index)]
@@ -232,7 +212,7 @@ class Reducer:
                 self.buckets.of[index].missing -= 1
         return current
 
-    def _enter_bare(self) -> _Pass:
+    def _enter_bare(self) -> BackwardPass:
         current = self._enter()
 
         def finish() -> None:
@@ -246,7 +226,7 @@ class Reducer:
         _torch.after_backward(finish)
         return current
 
-    def _abort(self, current: _Pass) -> None:
+    def _abort(self, current: BackwardPass) -> None:
         if self._pass is current:
             self._pass = None
             if current.intent is not None:
@@ -261,7 +241,7 @@ class Reducer:
                 for index, parameter in enumerate(self.parameters):
                     parameter.grad = current.carry.get(index, self._shown.get(index))
 
-    def _start(self, current: _Pass, intent: Intent) -> None:
+    def _start(self, current: BackwardPass, intent: Intent) -> None:
         current.intent = intent
         if not (self._weighted or intent.closing):
             return
@@ -273,54 +253,53 @@ class Reducer:
         current.packing = bool(current.scale) and (intent.closing or intent.lane == 0)
         if intent.closing and self.buckets.compressor:
             current.residuals = residuals_due(self.buckets.compressor)
-        elif intent.closing and self._can_ride():
-            current.rider = self.buckets.rider
+        elif intent.closing:
+            current.rider = self._closer.rider
 
     def _unit(self, window: Window, closing: bool) -> float:
-        if self.hooked:
+        if self.buckets.hooked:
             return 1.0
         if closing and self._weighted and (self._half or self.buckets.compressor or self._team.size == 1):
             return sum(self._team.summon(_WEIGH, window.weight).values()) or 1.0
         return (window.weight or 1.0) if self._half and self._weighted else self.guess
 
-    def _can_ride(self) -> bool:
-        """A message of its own is cheap through shared memory, and on accelerators spares a sync."""
-        slow = self._team.device.type == "cpu" and self._team.data.name not in ("shared memory", "none")
-        return slow and self._all_used and not (self._team.joining or self.buckets.compressor)
-
-    def _pack(self, current: _Pass, bucket: Bucket, indices: Iterable[int]) -> None:
+    def _pack(self, current: BackwardPass, bucket: Bucket, indices: Iterable[int]) -> None:
         bucket.claim(current.carry)
         gradients: dict[int, Any] = {index: self.parameters[index].grad for index in indices}
         bucket.pack(gradients, current.scale, current.window.filled, current.residuals)
         for index in gradients:
             self.parameters[index].grad = bucket.views[index]
 
-    def _pack_fresh(self, current: _Pass, bucket: Bucket) -> None:
+    def _pack_fresh(self, current: BackwardPass, bucket: Bucket) -> None:
         if bucket.fresh:
             self._pack(current, bucket, bucket.fresh)
             bucket.fresh = []
 
-    @torch.no_grad()
-    def _finish(self, current: _Pass) -> None:
+    def _finish(self, current: BackwardPass) -> None:
         intent = current.intent
         assert intent is not None
         self._pass = None
         self._unreduced = not (self._weighted or intent.closing)
         if self._unreduced:
             return
-        self._collect(current)
-        agreed = self._close(current, intent) if intent.closing else None
+        with torch.set_grad_enabled(False):
+            self._collect(current)
+            agreed = self._closer.close(current, intent) if intent.closing else None
         if agreed is None:
             self._windows[intent.lane] = window = current.window
             if intent.lane == 0:
                 partial = window.loose | {index: self.buckets.views[index] for index in window.filled}
                 self._shown = {index: t for index, t in partial.items() if index not in current.carry}
+        elif intent.lane == 0:
+            self._shown = {}
         for index, gradient in (self._shown | current.carry).items():
             self.parameters[index].grad = gradient
         if agreed is not None:
+            if self._weighted and agreed.total:
+                self.guess = agreed.total
             self._on_reduced(agreed)
 
-    def _collect(self, current: _Pass) -> None:
+    def _collect(self, current: BackwardPass) -> None:
         """Move what is still in `.grad` into the window."""
         for bucket in self.buckets.all:
             self._pack_fresh(current, bucket)
@@ -336,87 +315,3 @@ class Reducer:
                 current.window.add_loose(index, own, current.scale)
             elif gradient is not None and not gradient.is_sparse:
                 current.window.dropped.add(index)
-
-    def _report(self, current: _Pass, intent: Intent) -> Report:
-        window, homes = current.window, self.buckets.of
-        has_weight = window.weight > 0 and intent.turn is not None
-        sparse = frozenset(index for index, tensor in window.loose.items() if tensor.is_sparse)
-        loose = window.loose.keys() - sparse
-        homeless: set[int] = set()
-        if self.buckets.needed and not loose <= homes.keys():
-            homeless = loose | {index for index, p in enumerate(self.parameters) if p.requires_grad}
-        return Report(
-            has_weight=has_weight,
-            dense=frozenset(window.filled | loose),
-            sparse=sparse,
-            dropped=frozenset(() if window.weight else window.dropped),
-            late=frozenset(index for index in loose if index in homes and homes[index].launched),
-            homeless=frozenset(homeless - homes.keys() - sparse),
-            ready=tuple(current.ready),
-        )
-
-    def _close(self, current: _Pass, intent: Intent) -> Agreement:
-        window, buckets, own = current.window, self.buckets, self._report(current, intent)
-        if current.rider is None:
-            if self.hooked and not self._team.joining:  # others may be waiting inside their hooks
-                buckets.launch_rest(window, current.carry, None)
-            agreed = self._header.send(window.weight, intent.turn, own)
-        else:
-            self._header.write(current.rider.tail, window.weight, intent.turn or 0, own)
-            buckets.launch_rest(window, current.carry, None)
-            buckets.wait()
-            agreed = self._header.read(current.rider.tail, own)
-        union = agreed.report
-        late = {index: window.loose.pop(index) for index in own.late}
-        if union.homeless:
-            buckets.add(union.homeless - (union.sparse - union.dense), self.parameters, self.names)
-        buckets.launch_rest(window, current.carry, None if self.hooked else union.dense)
-        buckets.finish(union.dense, self.names)
-        self._deliver(current, agreed, late)
-        if intent.lane == 0:
-            self._shown = {}
-        if self._weighted and agreed.total:
-            self.guess = agreed.total
-        self._all_used = all(not union.dense.isdisjoint(bucket.views) for bucket in buckets.all)
-        if not self.hooked:
-            buckets.reorder(union.ready, buckets.rider if self._can_ride() else None)
-        return agreed
-
-    def _deliver(self, current: _Pass, agreed: Agreement, late: dict[int, torch.Tensor]) -> None:
-        """Turn the sums into means, and put them in `.grad` on top of what was there."""
-        window, views, union = current.window, self.buckets.views, agreed.report
-        correction = window.unit / agreed.total if agreed.total else 0.0
-        in_buckets = correction * (self._team.size if self.hooked else 1)
-        if in_buckets != 1 and (flats := [b.flat for b in self.buckets.all if b.launched]):
-            _torch.foreach_mul_(flats, in_buckets)
-        extras = self._sum_outside_buckets(window, union, late)
-        if not agreed.total:
-            # Plain PyTorch gives zeros for a batch with no targets, and optimizers do step on them.
-            for index in union.dense | union.dropped:
-                self.parameters[index].grad = torch.zeros_like(self.parameters[index])
-            return
-        for index in union.dense if views else ():
-            if self.parameters[index].grad is None:
-                self.parameters[index].grad = views[index]
-        for index, extra in extras.items():
-            extra = extra if correction == 1 else extra * correction
-            self.parameters[index].grad = add(self.parameters[index].grad, extra)
-        for index in current.carry.keys() & (union.dense | union.sparse) if current.carry else ():
-            self.parameters[index].grad = add(self.parameters[index].grad, current.carry.pop(index))
-
-    def _sum_outside_buckets(
-        self, window: Window, union: Report, late: dict[int, torch.Tensor]
-    ) -> dict[int, torch.Tensor]:
-        if not self.buckets.needed:
-            return window.loose
-        sums: dict[int, torch.Tensor] = {}
-        for index in sorted(union.late):
-            self.buckets.of[index].held = True
-            like = self.parameters[index]
-            sums[index] = late[index].contiguous() if index in late else like.new_zeros(like.shape)
-            self._team.data.all_reduce(sums[index])()
-        if union.sparse:
-            for parts in self._team.exchange("backward (sparse)", window.loose).values():
-                for index, part in parts.items():
-                    sums[index] = add(sums.get(index), part.to(self._team.device))
-        return sums

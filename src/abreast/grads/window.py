@@ -1,4 +1,4 @@
-"""What one worker has accumulated since the last reduction."""
+"""What one worker has accumulated since the last reduction, and the pass that adds to it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from abreast import _torch
+from abreast.compression.base import Residuals
+from abreast.grads.bucket import Bucket
 
 
 @dataclass(slots=True)
@@ -43,6 +45,20 @@ class Window:
             # Autograd does not copy the values of a sparse gradient, which others may share.
             gradient = gradient * scale if gradient.is_sparse else gradient.mul_(scale)
         self.loose[index] = add(self.loose.get(index), gradient)
+
+
+@dataclass(slots=True)
+class BackwardPass:
+    carry: dict[int, torch.Tensor] = field(default_factory=dict)  # `.grad` before the pass
+    intent: Intent | None = None  # None until a gradient is accumulated: it may be `autograd.grad`
+    window: Window = field(default_factory=Window)
+    scale: float = 0.0
+    packing: bool = False
+    rider: Bucket | None = None
+    residuals: Residuals | None = None
+    seen: set[int] = field(default_factory=set)
+    outside: set[int] = field(default_factory=set)  # gradients that wait in `.grad` until the end
+    ready: list[int] = field(default_factory=list)
 
 
 def add(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:

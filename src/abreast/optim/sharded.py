@@ -5,7 +5,7 @@ weights of its own, so code that reads or edits them works as in one process.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from abreast import _torch
 from abreast.comm.replicate import replicate
 from abreast.comm.team import Replies, Team
 from abreast.errors import AbreastError
-from abreast.optim import partition
+from abreast.optim import fused, partition
 
 # Exact classes: a subclass may well look at a whole tensor.
 _ELEMENT_WISE = {
@@ -34,10 +34,25 @@ class Shard:
     address: int  # of that memory
     spans: dict[int, tuple[int, int]]  # by owner; elements count in the order of memory
     piece: torch.Tensor | None  # what this worker's optimizer sees: the parameter, a slice, or nothing
+    _viewed: int = 0  # the address of the gradient of which `piece.grad` is a view
+
+    def gradient(self, rank: int) -> torch.Tensor | None:
+        """That of the piece."""
+        whole, piece = self.parameter.grad, self.piece
+        if piece is self.parameter or piece is None or whole is None:
+            return whole
+        if whole.is_sparse or whole.stride() != self.home.stride() or whole.data_ptr() != self._viewed:
+            flat = in_memory_order(whole.to_dense(), self.home)
+            piece.grad, self._viewed = flat[slice(*self.spans[rank])], flat.data_ptr()
+        return piece.grad
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def check_shardable(optimizer: torch.optim.Optimizer) -> None:
-    addresses = [p.data_ptr() for group in optimizer.param_groups for p in group["params"] if p.numel()]
+    addresses = [p.data_ptr() for p in parameters_of(optimizer) if p.numel()]
     if len(set(addresses)) < len(addresses):
         raise AbreastError("two parameters share their memory; tie them as one, or use shard_optimizer=False")
     if any(kind.__name__.startswith(_COUPLED) for kind in type(optimizer).__mro__):
@@ -51,12 +66,19 @@ class ShardedStep:
     """Parameters are shared out when they first have a gradient, so frozen ones cost nothing."""
 
     def __init__(
-        self, team: Team, optimizer: torch.optim.Optimizer, step: Callable[..., Any], number: int
+        self,
+        team: Team,
+        optimizer: torch.optim.Optimizer,
+        step: Callable[..., Any],
+        number: int,
+        index_of: Mapping[int, int],
     ) -> None:
         self.shards: dict[int, Shard] = {}  # by the id of the parameter
         self._team = team
         self._optimizer = optimizer
         self._own_step = _torch.without_hooks(optimizer, step)
+        self._fused = fused.is_candidate(optimizer, step, team.device)
+        self._index_of = index_of
         self._call = f"optimizer.step (optimizer {number})"
         # On a channel of its own, the step cannot meet any other call, and so needs no announcement.
         self._private = team.device.type == "cpu"
@@ -94,7 +116,7 @@ class ShardedStep:
     def cut_state(self) -> None:
         """The optimizer holds whole state: keep this worker's part of it."""
         state = self._optimizer.state
-        self._assign([p for p in self._parameters() if state.get(p) and id(p) not in self.shards])
+        self._assign([p for p in parameters_of(self._optimizer) if state.get(p) and id(p) not in self.shards])
         for shard in self.shards.values():
             whole = state.pop(shard.parameter, None)
             if whole and shard.piece is not None:
@@ -105,12 +127,10 @@ class ShardedStep:
             return value
         return in_memory_order(value, shard.home)[slice(*shard.spans[self._team.rank])].clone()
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-
     def _assign(self, parameters: list[torch.Tensor]) -> None:
         kinds = defaultdict(list)
-        for parameter in parameters:
+        # In the buckets' order, so that a worker updates what it has just summed.
+        for parameter in sorted(parameters, key=lambda p: -self._index_of[id(p)]):
             sparse = parameter.grad is not None and parameter.grad.is_sparse
             kinds[parameter.dtype, type(self._optimizer) in _ELEMENT_WISE and not sparse].append(parameter)
         for (dtype, can_cut), members in kinds.items():
@@ -129,42 +149,51 @@ class ShardedStep:
                     _move_home(parameter, home)
 
     def _step(self, options: dict[str, Any]) -> Any:
-        groups, state, shards = self._optimizer.param_groups, self._optimizer.state, self.shards
-        originals = [group["params"] for group in groups]
-        active = [[p for p in parameters if p.grad is not None] for parameters in originals]
+        optimizer, shards, rank = self._optimizer, self.shards, self._team.rank
+        active = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
         if new := [p for parameters in active for p in parameters if id(p) not in shards]:
             self._assign(new)
         for shard in shards.values():
             if shard.parameter.data_ptr() != shard.address:  # `p.data = ...` moved it
                 _move_home(shard.parameter, shard.home)
         waits = [self._channel.all_gather_later(flat, sizes) for flat, sizes in self._flats]
-        cut: list[Shard] = []
-        try:
-            for group, parameters in zip(groups, active, strict=True):
-                own = [shard for p in parameters if (shard := shards[id(p)]).piece is not None]
-                group["params"] = [shard.piece for shard in own]
-                cut += [shard for shard in own if shard.piece is not shard.parameter]
-            for shard in cut:
-                assert shard.piece is not None and shard.parameter.grad is not None
-                gradient = in_memory_order(shard.parameter.grad.to_dense(), shard.home)
-                shard.piece.grad = gradient[slice(*shard.spans[self._team.rank])]
-                state[shard.piece] = state[shard.parameter]
-            _torch.note_step_called(self._optimizer)
-            result = self._own_step(**options)
-        finally:
-            for group, parameters in zip(groups, originals, strict=True):
-                group["params"] = parameters
-            for shard in cut:
-                state.pop(shard.piece, None)  # type: ignore[arg-type]
+        works: list[fused.Work] = []
+        for parameters in active:
+            own = [shard for p in parameters if (shard := shards[id(p)]).piece is not None]
+            pieces: list[Any] = [shard.piece for shard in own]
+            works.append(
+                (pieces, [s.gradient(rank) for s in own], [optimizer.state[s.parameter] for s in own])
+            )
+        done = self._fused and not options and fused.step(optimizer, works)
+        result = None if done else self._step_on_pieces(works, options)
         for wait in waits:
             wait()
         for parameters in active:
             torch.autograd.graph.increment_version(parameters)
         return result
 
+    def _step_on_pieces(self, works: list[fused.Work], options: dict[str, Any]) -> Any:
+        """For as long as it steps, the optimizer takes this worker's pieces for its parameters."""
+        groups, state = self._optimizer.param_groups, self._optimizer.state
+        originals = [group["params"] for group in groups]
+        lent = {
+            p: own for ps, _, states in works for p, own in zip(ps, states, strict=True) if p not in state
+        }
+        try:
+            for group, (pieces, _, _) in zip(groups, works, strict=True):
+                group["params"] = pieces
+            state.update(lent)
+            _torch.note_step_called(self._optimizer)
+            return self._own_step(**options)
+        finally:
+            for group, parameters in zip(groups, originals, strict=True):
+                group["params"] = parameters
+            for piece in lent:
+                state.pop(piece, None)
+
     def _brief_dry_workers(self, source: int) -> None:
         """They have not seen what the loop did to gradients, weights and learning rates."""
-        parameters = self._parameters()
+        parameters = parameters_of(self._optimizer)
         brief = (self.state_dict(), [parameter.grad for parameter in parameters])
         settings, gradients = replicate(self._team, "join (optimizer.step)", brief, source)
         self._team.broadcast(parameters, source)

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from abreast import _torch
 from abreast.comm.team import Replies, Team
 from abreast.errors import AbreastError
+from abreast.optim import fused
 from abreast.optim.sharded import ShardedStep, check_shardable
 
 
@@ -19,6 +20,7 @@ class Prepared:
     optimizer: torch.optim.Optimizer
     step: Callable[..., Any]  # the optimizer's own
     sharded: ShardedStep | None
+    fused: bool  # whether the kernel may be called directly
 
 
 def move_state(optimizer: torch.optim.Optimizer) -> None:
@@ -32,6 +34,7 @@ def move_state(optimizer: torch.optim.Optimizer) -> None:
 class Updates:
     """The prepared optimizers of a run, and the count of updates.
 
+    `index_of` has the reducer's number of each parameter, by id.
     `allow` is asked before each step, and may raise or veto it. `pool` turns the loss that a closure
     returns into the global one, so that a line search goes the same way on every worker.
     """
@@ -40,6 +43,7 @@ class Updates:
         self,
         team: Team,
         shard: bool,
+        index_of: Mapping[int, int],
         allow: Callable[[torch.optim.Optimizer], bool],
         pool: Callable[[Any], Any],
     ) -> None:
@@ -47,6 +51,7 @@ class Updates:
         self.count = 0
         self._team = team
         self._shard = shard
+        self._index_of = index_of
         self._allow = allow
         self._pool = pool
         self._stepped: set[int] = set()  # the optimizers that have had their part in this update
@@ -66,9 +71,10 @@ class Updates:
         _torch.lean_zero_grad(optimizer)
         shard = self._shard and self._team.size > 1
         own = optimizer.step if earlier is None else earlier.step
-        entry = Prepared(
-            optimizer, own, ShardedStep(self._team, optimizer, own, len(self.prepared)) if shard else None
+        sharded = (
+            ShardedStep(self._team, optimizer, own, len(self.prepared), self._index_of) if shard else None
         )
+        entry = Prepared(optimizer, own, sharded, fused.is_candidate(optimizer, own, self._team.device))
         self.prepared.append(entry)
 
         @functools.wraps(entry.step)
@@ -111,7 +117,8 @@ class Updates:
         if entry.sharded is not None:
             result = entry.sharded(**kwargs)
         elif closure is None:
-            result = entry.step(**kwargs)
+            done = entry.fused and not kwargs and fused.step_whole(optimizer)
+            result = None if done else entry.step(**kwargs)
         else:
             result = entry.step(lambda: self._pool(closure()), **kwargs)
         if not self._stepped or id(optimizer) in self._stepped:
