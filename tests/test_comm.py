@@ -58,6 +58,28 @@ def test_many_collectives_in_flight_give_the_same_bits(transport):
     team.close()
 
 
+@on(2, 3)
+def test_a_sum_has_the_same_bits_whoever_lags():
+    team = cpu_team("auto")
+    parts = team.data.empty(4 * 1001, torch.float32, CPU).view(4, -1)
+    given = [torch.randn(parts.shape, generator=seeded(r)).float() for r in range(size())]
+    for part in parts.copy_(given[rank()]):
+        team.data.all_reduce(part)()
+    expected = parts.clone()
+    assert_close(expected, sum(given), 1e-5)
+    for late in range(size()):
+        parts.copy_(given[rank()])
+        if rank() == late:
+            dist.barrier()
+        waits = [team.data.all_reduce(part) for part in parts]
+        if rank() != late:
+            dist.barrier()
+        for wait in waits:
+            wait()
+        assert torch.equal(parts, expected)
+    team.close()
+
+
 @on(2)
 def test_shared_memory_has_no_name_and_refuses_unequal_sizes():
     before = set(os.listdir("/dev/shm"))

@@ -218,12 +218,36 @@ def test_backward_under_autocast(batched):
     assert_close(inside, second(noise(rank())), 0)
 
 
-@on(2)
+@on(2, 3)
 @pytest.mark.parametrize("compression", ["int8", PowerSGD(2, start_step=0)], ids=str)
-def test_error_feedback_on_large_matrices(transport, compression):
-    shapes, sent = [(300, 200), (200, 300)], 0
-    driven = Driven(compression, shapes, torch.float64, transport=transport)
-    for step in range(4):
-        sent += driven(*(noise(rank(), shape, step) for shape in shapes))[0]
-    put_in = sum(noise(worker, shapes[0], step).double() for worker in range(2) for step in range(4)) / 2
-    assert_close(sent + driven.residuals()["0"], put_in)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
+def test_error_feedback_on_large_matrices(transport, compression, dtype, tolerance):
+    shapes, sent, put_in = [(701, 403), (200, 300)], 0, 0
+    driven = Driven(compression, shapes, dtype, transport=transport)
+    for step in range(9):
+        outputs = driven(*(noise(rank(), shape, step) for shape in shapes))
+        sent += outputs[0]
+        put_in += mean_of(lambda worker, step=step: noise(worker, shapes[0], step).to(dtype))
+    assert_replicas_equal(outputs)
+    assert_close(sent + driven.residuals()["0"], put_in, tolerance)
+
+
+@on(2)
+@pytest.mark.parametrize("shape", [(701, 403), (403, 701)])
+def test_large_low_rank_gradients_are_recovered(shape):
+    def gradient(worker):
+        return noise(9, (shape[0], 3)) @ noise(worker, (3, shape[1]))
+
+    assert (
+        relative_error(Driven(PowerSGD(3, start_step=0), [shape])(gradient(rank())), mean_of(gradient)) < 1e-5
+    )
+
+
+@on(2)
+def test_residuals_do_not_drift_apart_when_workers_have_unlike_data():
+    driven, peaks = Driven(PowerSGD(4, start_step=0)), []
+    for step in range(600):
+        driven(noise(7) * (-1) ** rank() + noise(rank(), step=step + 1))
+        if step in (199, 599):
+            peaks.append(driven.model.compressor.state_dict()["residuals"]["0"].norm())
+    assert peaks[1] < 1.5 * peaks[0]

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import inspect
 import sys
 import types
 from collections import OrderedDict
@@ -17,6 +18,7 @@ foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 
 _optimizers: Any = sys.modules["torch.optim.optimizer"]
+_ONEDNN_ELEMENTS = 1 << 17  # below this, setting a product up costs more than it saves
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python 1 would be converted for every tensor
 
 
@@ -100,6 +102,28 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
+def thin_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right`, for a large matrix and a thin one.
+
+    MKL, which `@` uses, leaves AVX-512 unused on AMD's processors, and oneDNN does not.
+    """
+    large = max(left.numel(), right.numel()) >= _ONEDNN_ELEMENTS
+    if (
+        large
+        and left.is_cpu
+        and left.dtype == torch.float32
+        and _has_onednn()
+        and torch.backends.mkldnn.enabled
+    ):
+        return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, None, "none", [], "")
+    return left @ right
+
+
+@functools.cache
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def note_step_called(optimizer: Any) -> None:
     """Tell schedulers that `step` was called, so that they do not warn about a skipped update."""
     optimizer._opt_called = True
@@ -111,15 +135,17 @@ def is_profiling() -> bool:
 
 def is_stock_step(optimizer: Any, step: Callable[..., Any]) -> bool:
     """Whether `step` is torch's own, with nothing around it but what a scheduler adds."""
-    method = type(optimizer).step
     inner = getattr(step, "__wrapped__", step) if hasattr(step, "_wrapped_by_lr_sched") else step
-    if getattr(inner, "__func__", None) is not method:
+    if getattr(inner, "__func__", None) is not type(optimizer).step:
         return False
-    while getattr(method, "__globals__", {}).get("__name__", "").startswith(("torch.optim.", "torch.utils.")):
-        if not hasattr(method, "__wrapped__"):
-            return True
-        method = method.__wrapped__
-    return False
+    innermost = inspect.unwrap(type(optimizer).step, stop=lambda layer: not _is_torchs(layer))
+    return _is_torchs(innermost)
+
+
+def _is_torchs(function: Any) -> bool:
+    """By where it was written: `functools.wraps` copies `__module__`."""
+    module: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.startswith(("torch.optim.", "torch.utils."))
 
 
 def has_step_hooks(optimizer: Any) -> bool:

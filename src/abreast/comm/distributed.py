@@ -1,9 +1,11 @@
 """The transport over a `torch.distributed` group, of any backend."""
 
+import contextlib
 import ctypes
 import datetime
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +15,8 @@ from abreast.comm.base import Handle, Transport, as_bytes, done
 from abreast.comm.watchdog import POLL_SECONDS, Watchdog
 
 _POLL = datetime.timedelta(seconds=POLL_SECONDS)
-_SWAP_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its round trips
-_SHIFT_WORKERS = 8  # each shift greets every worker, so beyond this many broadcasts cost less
+_PAIR_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its round trips
+_SMALL_BYTES = 1 << 18  # up to this, a collective costs mostly latency
 _FRAME = 256  # messages that fit, with their length, take one collective; longer ones take two
 
 
@@ -25,6 +27,7 @@ class TorchTransport(Transport):
         self._group = group
         self._watchdog = watchdog
         self._pending: dict[int, Any] = {}
+        self._tags = itertools.cycle(range(1 << 16))
         self._pid = os.getpid()
 
     def all_reduce(self, tensor: torch.Tensor) -> Handle:
@@ -32,8 +35,8 @@ class TorchTransport(Transport):
             return done
         if tensor.is_complex():
             tensor = torch.view_as_real(tensor)
-        if self.name == "gloo" and self.size == 2 and tensor.nbytes <= _SWAP_BYTES:
-            return self._swap_and_add(tensor)
+        if self.name == "gloo" and self.size == 2 and tensor.nbytes <= _PAIR_BYTES:
+            return self._sum_of_two(tensor)
         if self.name == "hccl" and tensor.dtype == torch.float64:
             return self._gather_and_sum(tensor)
         self._count_all_reduce(tensor)
@@ -44,11 +47,12 @@ class TorchTransport(Transport):
         self.bytes_sent += pieces[self.rank].nbytes * (self.size - 1)
         if self.name != "gloo" and len(set(sizes)) == 1 and sizes[0]:
             return self._handle(self._group.allgather([pieces], [pieces[self.rank]]))
-        # gloo's own all_gather needs equal sizes and a staging copy. Its broadcasts need neither, but
-        # two in opposite directions take turns on the link.
-        if self.name == "gloo" and self.size <= _SHIFT_WORKERS and all(sizes):
-            own, distances = pieces[self.rank], range(1, self.size)
-            return self._handle(*(self._shift(own, pieces[self.rank - d], d) for d in distances))
+        # gloo's own all_gather needs equal sizes and a staging copy.
+        if self.name == "gloo" and all(sizes) and flat.nbytes <= _SMALL_BYTES:
+            own, lengths = pieces[self.rank], [len(piece) for piece in pieces]
+            return self._all_to_all(as_bytes(flat), own.repeat(self.size), lengths, [len(own)] * self.size)
+        if self.name == "gloo" and all(sizes) and flat.is_cpu:
+            return self._swap(pieces, [pieces[self.rank]] * self.size)
         works = []
         for source, piece in enumerate(pieces):
             if piece.numel():
@@ -74,8 +78,10 @@ class TorchTransport(Transport):
         for tensor, part in packing:
             part.copy_(tensor)
         self.bytes_sent += sent.nbytes
-        options = dist.AllToAllOptions()
-        wait = self._handle(self._group.alltoall_base(received, sent, received_sizes, sent_sizes, options))
+        if self.name == "gloo" and sent.is_cpu:
+            wait = self._swap(received.split(received_sizes), sent.split(sent_sizes))
+        else:
+            wait = self._all_to_all(received, sent, received_sizes, sent_sizes)
         outputs[self.rank].copy_(inputs[self.rank])
 
         def finish() -> None:
@@ -108,11 +114,12 @@ class TorchTransport(Transport):
         self._handle(self._group.allgather([rows], [own]))()
         return [row.numpy().tobytes() for row in rows]
 
-    def _swap_and_add(self, tensor: torch.Tensor) -> Handle:
+    def _sum_of_two(self, tensor: torch.Tensor) -> Handle:
         """For two workers, one round trip with the bytes of gloo's ring, which takes several."""
         other = torch.empty_like(tensor)
         self.bytes_sent += tensor.nbytes
-        wait = self._handle(self._shift(as_bytes(tensor), as_bytes(other), 1))
+        sizes = [tensor.nbytes * (rank != self.rank) for rank in range(2)]
+        wait = self._all_to_all(as_bytes(other), as_bytes(tensor), sizes, sizes)
 
         def finish() -> None:
             wait()
@@ -120,12 +127,33 @@ class TorchTransport(Transport):
 
         return finish
 
-    def _shift(self, sent: torch.Tensor, received: torch.Tensor, distance: int) -> Any:
-        """Send bytes to the worker `distance` ahead, and receive from the one as far behind."""
-        ranks = range(self.size)
-        sent_sizes = [len(sent) * (rank == (self.rank + distance) % self.size) for rank in ranks]
-        received_sizes = [len(received) * (rank == (self.rank - distance) % self.size) for rank in ranks]
-        return self._group.alltoall_base(received, sent, received_sizes, sent_sizes, dist.AllToAllOptions())
+    def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *sizes: list[int]) -> Handle:
+        return self._handle(self._group.alltoall_base(received, sent, *sizes, dist.AllToAllOptions()))
+
+    def _swap(self, received: Sequence[torch.Tensor], sent: Sequence[torch.Tensor]) -> Handle:
+        """An all-to-all on gloo that uses both directions of a link at once. Own pieces are left out.
+
+        gloo sends only once the receiver has said that it is ready. Its own all-to-all says so behind
+        the data that it sends, so the two directions take turns. Here all receives are posted first.
+        """
+        tag, peers = next(self._tags), [(self.rank + step) % self.size for step in range(1, self.size)]
+        with self._connected():
+            works = [self._group.recv([received[p]], p, tag) for p in peers if received[p].numel()]
+            works += [self._group.send([sent[p]], p, tag) for p in peers if sent[p].numel()]
+        # Those cannot be polled, since a wait that times out breaks the connection. So poll a byte that
+        # follows them on each connection.
+        marks = torch.zeros(2, self.size, dtype=torch.int8, device="cpu")
+        wait = self._all_to_all(marks[0], marks[1], [], [])
+        self._pending.update((id(work), work) for work in works)
+
+        def finish() -> None:
+            wait()
+            with self._connected():
+                for work in works:
+                    work.wait()
+                    del self._pending[id(work)]
+
+        return finish
 
     def _gather_and_sum(self, tensor: torch.Tensor) -> Handle:
         """Most Ascend chips cannot reduce float64, but they can move its bytes."""
@@ -158,8 +186,13 @@ class TorchTransport(Transport):
         except RuntimeError:  # time is up, or the collective failed
             if not work.is_completed():
                 return False
-            try:
+            with self._connected():
                 work.wait()
-            except RuntimeError as error:
-                raise self._watchdog.lost("another worker") from error
         return True
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise self._watchdog.lost("another worker") from error

@@ -78,6 +78,10 @@ class Mesh:
                     self._inbox.setdefault(found, {})[peer] = message
         return len(self._inbox.get(key, ())) == len(self._links) and not any(self._unsent.values())
 
+    def has_posted(self, peer: int, key: int) -> bool:
+        self.arrived(key)
+        return peer in self._inbox.get(key, ())
+
     def collect(self, key: int) -> dict[int, bytes]:
         if not self.arrived(key):
             self._watchdog.wait(self._poll, key)

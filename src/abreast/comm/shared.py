@@ -10,7 +10,7 @@ import os
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -21,6 +21,8 @@ from abreast.layout import split_sizes
 
 _CHUNK = 1 << 20  # bytes summed at a time, so that the sum is still in the cache when it is copied
 _STAGE = 1 << 23  # bytes of an unshared tensor that pass through shared memory at a time
+_KEYS = 1 << 24  # for each operation, which numbers its rounds from the first
+_KEPT, _HANDED_ON = b"k", b"h"  # who sums a worker's slice: itself, or the next in rank
 _OUTBOX = -1  # the name of the region in which a worker puts what it sends
 
 
@@ -32,14 +34,22 @@ class _Operation:
 
 @dataclass
 class _Plan:
+    """A collective in place, on a tensor that every worker has at the same offset of the same region."""
+
+    summing: bool  # or else gathering
+    name: int
+    dtype: torch.dtype
+    bounds: list[int]  # of the workers' slices
     tag: bytes  # equal on all workers, or they are in different collectives
-    chunks: list[list[torch.Tensor]]  # of this worker's slice, each in every worker's memory
+    # By slice: each of its chunks, as the owner's copy followed by the others'.
+    chunks: dict[int, list[tuple[torch.Tensor, ...]]] = field(default_factory=dict)
 
 
 class SharedTransport(Transport):
     """Collectives queue up when started, and run in order, in the caller's thread.
 
     On a tensor from `empty`, each worker does its slice of the work directly in everyone's memory.
+    One that lags behind the next in rank hands its slice of a sum on to it; the result is the same.
     Other tensors pass through an outbox.
     """
 
@@ -52,7 +62,7 @@ class SharedTransport(Transport):
         self._names: dict[int, int] = {}  # address of an own region -> its name
         self._plans: dict[tuple[object, ...], _Plan] = {}
         self._queue: deque[_Operation] = deque()
-        self._keys = itertools.count(0, 1 << 24)  # an operation numbers its rounds from its key
+        self._keys = itertools.count(0, _KEYS)
         mesh.on_descriptor = self._map
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -64,16 +74,14 @@ class SharedTransport(Transport):
 
     def all_reduce(self, tensor: torch.Tensor) -> Handle:
         self._count_all_reduce(tensor)
-        flat = tensor if tensor.ndim == 1 else tensor.view(-1)
-        sizes = split_sizes(flat.numel(), self.size)
-        return self._in_place(b"sum", flat, sizes, self._sum, self._staged_sum)
+        return self._in_place(tensor, None)
 
     def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         return self.all_gather_later(flat, sizes)
 
     def all_gather_later(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         self.bytes_sent += sizes[self.rank] * flat.element_size() * (self.size - 1)
-        return self._in_place(b"gather", flat, sizes, self._spread, self._staged_gather)
+        return self._in_place(flat, tuple(sizes))
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
         self.bytes_sent += sum(tensor.nbytes for tensor in inputs) - inputs[self.rank].nbytes
@@ -130,60 +138,61 @@ class SharedTransport(Transport):
 
         return finish
 
-    def _in_place(
-        self,
-        verb: bytes,
-        flat: torch.Tensor,
-        sizes: Sequence[int],
-        direct: Callable[[list[torch.Tensor]], None],
-        staged: Callable[[int, torch.Tensor, Sequence[int]], None],
-    ) -> Handle:
-        if flat.numel() == 0:
+    def _in_place(self, tensor: torch.Tensor, sizes: tuple[int, ...] | None) -> Handle:
+        """Gather pieces of these sizes, or with none, sum."""
+        place = (tensor.data_ptr(), tensor.numel(), tensor.dtype, sizes)
+        if not place[1]:
             return done
         key = next(self._keys)
-        name = self._names.get(flat.untyped_storage().data_ptr())
-        if name is None:
-            return self._enqueue(_Operation(lambda: staged(key, flat, sizes)))
-        place = (verb, name, flat.dtype, flat.storage_offset(), *sizes)
-        plan = self._plans.get(place) or self._plans.setdefault(
-            place, _Plan(hashlib.blake2b(repr(place).encode()).digest(), [])
-        )
-
-        def run() -> None:
-            for other in self._mesh.collect(key).values():
-                if other != plan.tag:
-                    raise _mismatch()
-            if not plan.chunks:  # the peers' regions are known only once they have arrived
-                start = int(flat.storage_offset()) + sum(sizes[: self.rank])
-                copies = [self._regions[owner, name].view(flat.dtype) for owner in range(self.size)]
-                step = _CHUNK // flat.element_size() if verb == b"sum" else flat.numel()
-                cut = [copy[start : start + sizes[self.rank]].split(step) for copy in copies]
-                plan.chunks += map(list, zip(*cut, strict=True))
-            for chunk in plan.chunks:
-                direct(chunk)
-            self._mesh.post(key + 1, b"")
-
-        self._mesh.post(key, plan.tag)
-        handle = self._enqueue(_Operation(run, key if verb == b"sum" else None), key + 1)
+        plan = self._plans.get(place) or self._plan(tensor, sizes)
+        if plan is None and sizes is None:
+            return self._enqueue(_Operation(lambda: self._staged_sum(key, tensor.view(-1))))
+        if plan is None:
+            return self._enqueue(_Operation(lambda: self._staged_gather(key, tensor, sizes or ())))
+        self._plans[place] = plan
+        handed_on = plan.summing and self._mesh.has_posted((self.rank + 1) % self.size, key + _KEYS)
+        self._mesh.post(key, plan.tag + (_HANDED_ON if handed_on else _KEPT))
+        operation = _Operation(lambda: self._run(plan, key, handed_on), key if plan.summing else None)
+        handle = self._enqueue(operation, key + 1)
         # Sums that are ready are done now, while their data is still in the cache.
         while self._queue and (head := self._queue[0].arrival) is not None and self._mesh.arrived(head):
             self._queue.popleft().run()
         return handle
 
-    def _sum(self, copies: list[torch.Tensor]) -> None:
-        own = copies[self.rank]
-        for copy in copies:
-            if copy is not own:
-                own.add_(copy)
-        self._spread(copies)
+    def _plan(self, tensor: torch.Tensor, sizes: tuple[int, ...] | None) -> _Plan | None:
+        name = self._names.get(tensor.untyped_storage().data_ptr())
+        if name is None:
+            return None
+        parts = sizes or split_sizes(tensor.numel(), self.size)
+        bounds = list(itertools.accumulate(parts, initial=int(tensor.storage_offset())))
+        fields = (sizes is None, name, tensor.dtype, bounds)
+        return _Plan(*fields, hashlib.blake2b(repr(fields).encode()).digest())
 
-    def _spread(self, copies: list[torch.Tensor]) -> None:
-        own = copies[self.rank]
-        for copy in copies:
-            if copy is not own:
-                copy.copy_(own)
+    def _run(self, plan: _Plan, key: int, handed_on: bool) -> None:
+        owners = [] if handed_on else [self.rank]
+        for peer, message in self._mesh.collect(key).items():
+            if not message.startswith(plan.tag):
+                raise _mismatch()
+            if message.endswith(_HANDED_ON) and (peer + 1) % self.size == self.rank:
+                owners.append(peer)
+        for owner in owners:
+            for total, *others in plan.chunks.get(owner) or self._cut(plan, owner):
+                for other in others if plan.summing else ():
+                    total.add_(other)
+                for other in others:
+                    other.copy_(total)
+        self._mesh.post(key + 1, b"")
 
-    def _staged_sum(self, key: int, flat: torch.Tensor, _: Sequence[int]) -> None:
+    def _cut(self, plan: _Plan, owner: int) -> list[tuple[torch.Tensor, ...]]:
+        """The peers' regions are known only once they have arrived."""
+        ranks = sorted(range(self.size), key=lambda rank: rank != owner)
+        start, end = plan.bounds[owner : owner + 2]
+        step = _CHUNK // plan.dtype.itemsize if plan.summing else plan.bounds[-1]
+        copies = [self._regions[rank, plan.name].view(plan.dtype)[start:end] for rank in ranks]
+        plan.chunks[owner] = list(zip(*(copy.split(step) for copy in copies), strict=True))
+        return plan.chunks[owner]
+
+    def _staged_sum(self, key: int, flat: torch.Tensor) -> None:
         for index, chunk in enumerate(flat.split(_STAGE // flat.element_size())):
             pieces = chunk.tensor_split(self.size)
             own = pieces[self.rank]

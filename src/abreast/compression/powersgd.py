@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from abreast import rng
+from abreast import _torch, rng
 from abreast.comm import Handle, Transport
 from abreast.compression.base import BLOCK, Gradients, Residuals, all_finite
 from abreast.compression.wire import DTYPES, NarrowSum
@@ -15,6 +15,8 @@ from abreast.errors import check_choice, check_count
 from abreast.layout import offsets
 
 _GROUP_BYTES = 1 << 18  # small collectives cost mostly latency, so buckets wait until they have this much
+_PIECE = 1 << 17  # elements that stay in a CPU's cache from one pass to the next
+_OWN_PERIOD = 8  # steps; see `_finish_layer`
 
 
 @dataclass
@@ -104,7 +106,9 @@ class PowerSGD:
         matrices, whole = self._as_matrices(gradients)
         for key, matrix in matrices.items():
             wide = matrix.to(_widened(matrix.dtype))
-            step.unsent.append(_Matrix(key, gradients, matrix, wide @ self._start(key, wide).T))
+            step.unsent.append(
+                _Matrix(key, gradients, matrix, _torch.thin_product(wide, self._start(key, wide).T))
+            )
         step.unsent_whole += whole
         if sum(t.nbytes for t in (*(m.left for m in step.unsent), *step.unsent_whole)) >= _GROUP_BYTES:
             yield from self._send(step)
@@ -125,7 +129,7 @@ class PowerSGD:
             if self.batched:
                 self._finish_batched(matrix, used)
             elif matrix.key in used:
-                self._finish_layer(matrix, tensors[matrix.key])
+                self._finish_layer(matrix, tensors[matrix.key], step.transport.size)
 
     def _send(self, step: _Step) -> Iterator[Handle]:
         """One power iteration on what is unsent, in two sums."""
@@ -141,7 +145,7 @@ class PowerSGD:
             return
         for matrix, total in zip(matrices, views, strict=False):
             matrix.left = torch.linalg.qr(total.to(matrix.left.dtype)).Q
-            matrix.own_right = matrix.left.T @ matrix.values.to(matrix.left.dtype)
+            matrix.own_right = _torch.thin_product(matrix.left.T, matrix.values.to(matrix.left.dtype))
         second, views = self._join([matrix.own_right for matrix in matrices])
         error = yield from self._sum(second, step.transport)
         step.received.append(second)
@@ -223,11 +227,19 @@ class PowerSGD:
             right = matrix.right / matrix.right.abs().amax().clamp_(min=torch.finfo(matrix.right.dtype).tiny)
             self._factors[matrix.key] = right.div_(right.norm(dim=1, keepdim=True).clamp_(min=1e-3))
 
-    def _finish_layer(self, matrix: _Matrix, gradient: torch.Tensor) -> None:
+    def _finish_layer(self, matrix: _Matrix, gradient: torch.Tensor, num_workers: int) -> None:
+        """Write the result, and keep as residual what this worker's part of it leaves out.
+
+        Where only the residuals' sum matters, an equal share of the result will do for that part, and
+        saves a product. Alone, that would let the workers' residuals drift apart without bound.
+        """
         self._remember(matrix)
+        equal_shares = self.linear and gradient.dtype == matrix.left.dtype and self._step % _OWN_PERIOD
         left, own_right, right = (t.to(gradient.dtype) for t in (matrix.left, matrix.own_right, matrix.right))
         if self.error_feedback:
             residual = self._residuals.like(matrix.key, gradient)
+            if equal_shares and residual.is_contiguous() and gradient.is_contiguous():
+                return _write_and_subtract(left, right, matrix.values, residual.flatten(1), 1 / num_workers)
             if residual.is_contiguous():
                 torch.addmm(matrix.values, left, own_right, alpha=-1, out=residual.flatten(1))
             else:
@@ -247,6 +259,16 @@ class PowerSGD:
                 if name in used:
                     self._residuals.like(name, error).copy_(error)
         flat.copy_(torch.mm(matrix.left, matrix.right, out=square).view(-1)[: len(flat)])
+
+
+def _write_and_subtract(
+    left: torch.Tensor, right: torch.Tensor, values: torch.Tensor, rest: torch.Tensor, share: float
+) -> None:
+    """rest = values - share · left @ right, and then values = left @ right."""
+    rows = max(_PIECE // values.shape[1], 32) if values.is_cpu else len(values)
+    for own_left, own_values, own_rest in zip(*(t.split(rows) for t in (left, values, rest)), strict=True):
+        own_rest.copy_(own_values)
+        own_rest.sub_(torch.mm(own_left, right, out=own_values), alpha=share)
 
 
 def _widened(*dtypes: torch.dtype) -> torch.dtype:

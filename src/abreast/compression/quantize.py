@@ -23,12 +23,15 @@ class Quantize:
     def reduce(self, gradients: Gradients, transport: Transport) -> Iterator[Handle]:
         self._residuals.add_to(gradients)
         total = NarrowSum(gradients.flat, DTYPES[self._name], keep_error=self._feedback)
-        self._sums.append((gradients, total))
-        return total.rounds(transport)
+        if self._feedback:  # what rounding lost waits in the bucket until the step is known to be finite
+            self._sums.append((gradients, total))
+        yield from total.rounds(transport)
+        if not self._feedback:
+            total.write_result()
 
     def finish(self, used: Set[str]) -> None:
         sums, self._sums = self._sums, []
-        if self._feedback and all(total.finite() for _, total in sums):
+        if all(total.finite() for _, total in sums):
             for gradients, _ in sums:
                 for name, error in zip(gradients.names, gradients.tensors, strict=True):
                     if name in used:
