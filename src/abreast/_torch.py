@@ -136,7 +136,7 @@ def is_profiling() -> bool:
 def is_stock_step(optimizer: Any, step: Callable[..., Any]) -> bool:
     """Whether `step` is torch's own, with nothing around it but what a scheduler adds."""
     inner = getattr(step, "__wrapped__", step) if hasattr(step, "_wrapped_by_lr_sched") else step
-    if getattr(inner, "__func__", None) is not type(optimizer).step:
+    if getattr(inner, "__func__", inner) is not type(optimizer).step:
         return False
     innermost = inspect.unwrap(type(optimizer).step, stop=lambda layer: not _is_torchs(layer))
     return _is_torchs(innermost)
