@@ -1,7 +1,10 @@
+import contextlib
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from common import assert_close, assert_replicas_equal, everyone, gradients, seeded, size, snapshot
+from common import Plain, assert_close, assert_replicas_equal, everyone, gradients, seeded, size, snapshot
 from pool import call, on
 from torch import nn
 from torch.utils.data import DataLoader
@@ -195,3 +198,60 @@ def test_what_cannot_be_split_is_refused_by_name():
             run.prepare(tiny("gpt2"))(part["input_ids"])
         with pytest.raises(abreast.AbreastError, match="different input_ids"):
             run.split_sequence({"input_ids": torch.full((1, 4), run.rank)})
+
+
+def train_own(run, attend, loader, split, folder=None, stop=None):
+    """Two epochs, or until the update `stop`."""
+    model = Own()
+    model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.3, momentum=0.9))
+    if folder:
+        run.load(folder, missing_ok=True)
+    for _ in range(getattr(loader, "epoch", 0), 2):
+        with getattr(run, "join", contextlib.nullcontext)():
+            for batch in loader:
+                part, count = split(batch)
+                run.backward(masked_mean(model(part["input_ids"], attend), part["labels"]), weight=count)
+                optimizer.step()
+                optimizer.zero_grad()
+                if stop and run.step == stop:
+                    run.save(folder)
+                    return None
+    return snapshot(model)
+
+
+def own_plain():
+    def shift(batch):
+        return batch | {"labels": F.pad(batch["labels"][:, 1:], (0, 1), value=-100)}, None
+
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    return train_own(Plain(), attend, DataLoader(rows(), 3), shift)
+
+
+def own_split(degree, options, tail="exact", **settings):
+    with abreast.Run(sequence_parallel=degree, timeout=30, **options) as run:
+        attend = functools.partial(abreast.sequence_attention, group=run.sequence_group, is_causal=True)
+        loader = run.prepare_loader(DataLoader(rows(), 3), tail=tail)
+        return train_own(run, attend, loader, run.split_sequence, **settings)
+
+
+@on(4)
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_whole_group_runs_dry_inside_join(transport, shard):
+    assert_close(own_split(2, {"transport": transport, "shard_optimizer": shard}, "ragged"), own_plain())
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_resuming_on_another_mesh(tmp_path, shard):
+    for workers, degree, stop in [(4, 2, 1), (3, 3, 4), (2, 1, None)]:
+        leg = functools.partial(own_split, degree, {"shard_optimizer": shard}, folder=tmp_path, stop=stop)
+        weights = call(workers, leg)[0]
+    assert_close(weights, call(1, own_plain)[0])
+
+
+def test_powersgd_gives_one_result_on_any_mesh():
+    def leg(degree, shard):
+        return own_split(degree, {"compression": abreast.PowerSGD(1, start_step=1), "shard_optimizer": shard})
+
+    alone = call(1, leg, 1, False)[0]
+    assert_close(call(4, leg, 2, True)[3], alone)
+    assert (alone["head.weight"] - call(1, own_plain)[0]["head.weight"]).abs().max() > 1e-3
