@@ -14,7 +14,7 @@ import abreast
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rates", nargs="+", default=["1gbit", "100mbit"])
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["wide", "transformer"])
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=9)
 args = parser.parse_args()
 
 

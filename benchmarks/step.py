@@ -16,7 +16,7 @@ import abreast
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:5])
 parser.add_argument("--contenders", nargs="+", choices=contenders.ALL, default=list(contenders.ALL))
-parser.add_argument("--rounds", type=int, default=11)
+parser.add_argument("--rounds", type=int, default=21)
 parser.add_argument("--compile", action="store_true", help="compile every contender's model")
 parser.add_argument("--json", type=Path, help="write the median times here, for plot.py")
 args = parser.parse_args()

@@ -105,23 +105,25 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 def thin_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`left @ right`, for a large matrix and a thin one.
 
-    MKL, which `@` uses, leaves AVX-512 unused on AMD's processors, and oneDNN does not.
+    On AMD's processors oneDNN beats MKL, which `@` uses: with AVX-512 always, and with AVX2 when
+    the large matrix is on the left.
     """
-    large = max(left.numel(), right.numel()) >= _ONEDNN_ELEMENTS
     if (
-        large
-        and left.is_cpu
+        left.is_cpu
         and left.dtype == torch.float32
-        and _has_onednn()
         and torch.backends.mkldnn.enabled
+        and (
+            (left.numel() >= _ONEDNN_ELEMENTS and _onednn_level() in ("AVX2", "AVX512"))
+            or (right.numel() >= _ONEDNN_ELEMENTS and _onednn_level() == "AVX512")
+        )
     ):
         return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, None, "none", [], "")
     return left @ right
 
 
 @functools.cache
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _onednn_level() -> str | None:
+    return torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
 
 
 def note_step_called(optimizer: Any) -> None:

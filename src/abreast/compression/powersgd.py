@@ -50,7 +50,7 @@ class PowerSGD:
         rank: of the approximation. Bytes sent grow in proportion, and so does quality.
         start_step: how many reductions are sent whole first.
         batched: treat each bucket as one square matrix, rather than each layer as a matrix. That
-            sends less and computes faster, at a much larger cost in quality.
+            sends less, at a much larger cost in quality.
         dtype: `torch.float16` or `torch.bfloat16` to send that type; by default the gradients' own.
         min_compression_rate: matrices that would shrink by less are sent whole, as are vectors.
         error_feedback: add what was left out to the next step's gradient.
