@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,7 @@ def run_across(rate, script, *arguments):
     if reason := obstacle():
         print(f"Skipped: {reason}.")
         return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the namespaces are removed then too
     with two_hosts(rate) as hosts, launched(hosts, script, *arguments) as processes:
         if any(process.wait() for process in processes):
             raise SystemExit(1)

@@ -36,7 +36,7 @@ CONTENDERS = {
 def measure(run, workload):
     steps = {name: make(*build(workload, run.rank, run.device)) for name, make in CONTENDERS.items()}
     steps["DDP PowerSGD"]()  # it compresses from its third step
-    times, sent = take_turns(steps, args.rounds, warm_up=1), {}
+    times, sent = take_turns(steps, args.rounds, seconds=1.2, warm_up=1), {}
     for name, step in steps.items():
         clock()
         before = link.bytes_sent()

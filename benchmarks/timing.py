@@ -45,7 +45,9 @@ def ratio(first, second):
 
 
 def fastest(times, names):
-    return min(names, key=lambda name: statistics.median(times[name]))
+    """By ratios within rounds, as everything else: a median time may come from a luckier round."""
+    typical = [statistics.mean(own) for own in zip(*times.values(), strict=True)]
+    return min(names, key=lambda name: ratio(times[name], typical))
 
 
 def report(title, times, reference, **columns):

@@ -10,6 +10,7 @@ from abreast.compression.base import Gradients, Residuals
 from abreast.errors import AbreastError
 
 TAIL = 8  # spare elements at the end, in which a step's header can ride
+_WORTH_A_CALL = 1 << 14  # elements for which a CPU takes longer to pass over them than to make a call
 
 
 class Bucket:
@@ -43,6 +44,7 @@ class Bucket:
         ends = [start + p.numel() for start, p in zip(starts, parameters.values(), strict=True)]
         gaps = [i for stop, start in zip(ends, [*starts[1:], end], strict=True) for i in range(stop, start)]
         self._gaps = torch.tensor(gaps, dtype=torch.int64, device=first.device)
+        self._one_by_one = first.is_cpu and end >= _WORTH_A_CALL * len(parameters)
         self.held = False  # a gradient once came after the launch, so wait for the end of backward
         # The state of the current backward pass:
         self.fresh: list[int] = []  # gradients that wait in `.grad` to be packed
@@ -94,8 +96,9 @@ class Bucket:
             _torch.foreach_add_([self.views[i] for i in again], [gradients[i] for i in again], alpha=scale)
         if len(new) == 1 and residuals and (name := self._names[new[0]]) in residuals:
             residuals.write_corrected(self.gradients, name, gradients[new[0]], scale, self.views[new[0]])
-        elif len(new) == 1:
-            torch.mul(gradients[new[0]], scale, out=self.views[new[0]])
+        elif len(new) == 1 or self._one_by_one:
+            for index in new:
+                torch.mul(gradients[index], scale, out=self.views[index])
         elif new:
             views = [self.views[index] for index in new]
             _torch.foreach_copy_(views, [gradients[index] for index in new])
