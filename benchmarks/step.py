@@ -32,10 +32,12 @@ for workload in args.workloads:
     torch.set_num_threads(1)
     times = take_turns(steps, args.rounds)
     peer = fastest(times, [name for name in times if name in contenders.PEERS] or list(times))
-    floor = times.get("no communication", times[peer])
-    report(
-        workload, times, peer, time_over_no_communication=lambda n, t=times, f=floor: f"{ratio(t[n], f):.2f}"
-    )
+    columns = {}
+    if floor := times.get("no communication"):
+        columns["time_over_no_communication"] = {
+            n: f"{ratio(own, floor):.2f}" for n, own in times.items()
+        }.get
+    report(workload, times, peer, **columns)
     medians[workload] = {name: statistics.median(own) for name, own in times.items()}
     del steps, model
     gc.collect()
