@@ -18,11 +18,14 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--loader-workers", type=int, default=0)
 parser.add_argument("--timeout", type=float, default=60)
 parser.add_argument("--listen", action="store_true")
+parser.add_argument("--large", action="store_true", help="send much, as int8, which gloo does pair by pair")
 args = parser.parse_args()
 
 torch.set_default_dtype(torch.float64)
-run = abreast.Run(timeout=args.timeout)
+run = abreast.Run(timeout=args.timeout, compression="int8" if args.large else None)
 model = mlp()
+if args.large:
+    model.ballast = torch.nn.Parameter(torch.zeros(1 << 20))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 model, optimizer, loader = run.prepare(model, optimizer, shuffled(num_workers=args.loader_workers))
 run.load(args.folder, missing_ok=True)
@@ -37,7 +40,7 @@ for _ in range(loader.epoch, args.epochs):
             if args.fault == "exit":
                 raise SystemExit(7)
             os.kill(os.getpid(), signal.SIGKILL) if args.fault == "kill" else time.sleep(600)
-        run.backward(mse(model, batch))
+        run.backward(mse(model, batch) + (model.ballast.sum() if args.large else 0))
         optimizer.step()
         optimizer.zero_grad()
         if run.step == 2:

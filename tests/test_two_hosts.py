@@ -2,6 +2,7 @@
 
 import runpy
 import subprocess
+import time
 import types
 
 import pytest
@@ -31,10 +32,12 @@ def test_killed_three_times_and_restarted(tmp_path, flags):
     assert weights(output) == alone()
 
 
-def test_both_sides_of_a_cut_link_end_with_a_message(tmp_path):
-    arguments = [JOB, tmp_path, "--epochs=1000000", "--timeout=3"]
-    with link.two_hosts() as hosts, link.launched(hosts, *arguments, **PIPES) as processes:
+@pytest.mark.parametrize("flags", [[], pytest.param(["--large", "--timeout=10"], marks=pytest.mark.slow)])
+def test_both_sides_of_a_cut_link_end_with_a_message(tmp_path, flags):
+    arguments = [JOB, tmp_path, "--epochs=1000000", "--timeout=3", *flags]
+    with link.two_hosts("20mbit") as hosts, link.launched(hosts, *arguments, **PIPES) as processes:
         assert "gloo" in until_training(processes[0])
+        time.sleep(0.2)  # a large exchange is then half-way
         subprocess.run(link.inside(hosts[1], "ip", "link", "set", link.INTERFACE, "down"), check=True)
         for other, process in zip((1, 0), processes, strict=True):
             output, _ = process.communicate(timeout=30)
