@@ -91,8 +91,8 @@ def _serve(rank, size, port, pipe):
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    if torch.accelerator.device_count() < size:  # otherwise the same tests run on the accelerators
-        os.environ["ABREAST_DEVICE"] = "cpu"
+    if torch.accelerator.device_count() < size and "ABREAST_DEVICE" not in os.environ:
+        os.environ.update(_too_few_devices(rank))
     torch.set_num_threads(1)
     join_world(None, TIME_LIMIT)
     while True:
@@ -104,6 +104,14 @@ def _serve(rank, size, port, pipe):
         except BaseException:
             reply = cloudpickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(reply)
+
+
+def _too_few_devices(rank):
+    """Workers share CUDA devices, which NCCL allows if it takes them for different hosts, or use the CPU."""
+    if not torch.cuda.is_available():
+        return {"ABREAST_DEVICE": "cpu"}
+    device = f"cuda:{rank % torch.cuda.device_count()}"
+    return {"ABREAST_DEVICE": device, "NCCL_HOSTID": f"worker{rank}", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def _run_body(module, name, arguments):

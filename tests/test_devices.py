@@ -12,11 +12,12 @@ from abreast import world
 
 class Hccl(dist.ProcessGroup):
     REDUCIBLE = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.int32, torch.int64)
-    reductions = 0
+    reductions = made = 0
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        Hccl.made, Hccl.timeout = Hccl.made + 1, timeout
 
     def getBackendName(self):
         return "hccl"
@@ -57,7 +58,16 @@ def train_over_hccl(folder):
     with abreast.Run(device="cpu", transport="torch", compression="int8") as run:
         train(run, torch.float32)
         run.save(folder)
-    return dist.get_backend(), Hccl.reductions
+    reductions, made = Hccl.reductions, Hccl.made
+    first = abreast.Run(device="cpu", transport="torch")
+    assert Hccl.made == made  # it took over the group of a closed run
+    with abreast.Run(device="cpu", transport="torch", timeout=7200):
+        assert Hccl.made == made + 1 and Hccl.timeout.total_seconds() > 7200
+    if first.rank:  # the workers differ in what they have closed
+        first.close()
+    with abreast.Run(device="cpu", transport="torch") as run:
+        assert_close(train(run, torch.float64), train(Plain(), torch.float64))
+    return dist.get_backend(), reductions
 
 
 def test_backend_follows_the_device_and_hccl_limits_hold(tmp_path):

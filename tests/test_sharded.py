@@ -77,6 +77,23 @@ def test_code_between_steps_sees_and_edits_the_whole(transport):
     same_as_plain(train, transport=transport, shard_optimizer=True)
 
 
+@on(3)
+def test_weights_stay_views_of_the_users_flat_vector(transport):
+    def train(run):
+        model = mlp(20)
+        model, optimizer, loader = run.prepare(model, torch.optim.Adam(model.parameters(), 0.05), shuffled())
+        vector = nn.utils.parameters_to_vector(model.parameters()).detach()
+        nn.utils.vector_to_parameters(vector, model.parameters())
+        for batch in loader:
+            run.backward(mse(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            vector.mul_(0.9)
+        return model, vector
+
+    same_as_plain(train, transport=transport, shard_optimizer=True)
+
+
 @on(2, 3, 4)
 def test_state_is_shared_out_evenly_and_weights_save_alone(tmp_path):
     from safetensors.torch import save_file

@@ -83,18 +83,22 @@ def alias(flat: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
     return flat.new_empty(0).set_(storage, 0, like.shape, dense_strides(like))
 
 
-def move_storage(tensor: torch.Tensor, place: torch.Tensor) -> bool:
+def move_storage(tensor: torch.Tensor, place: torch.Tensor) -> None:
     """Move a tensor into the memory of `place`, which is used up, and take its aliases along.
 
-    That keeps a `state_dict` that was taken earlier current. False if it cannot be done.
+    That keeps a `state_dict` that was taken earlier current. Where it cannot be done, the tensor stays.
     """
     old, new = tensor.untyped_storage(), place.untyped_storage()
     fits = old.nbytes() == new.nbytes() > 0 and tensor.stride() == place.stride()
-    if not (fits and old.resizable() and hasattr(old, "_swap_data_ptr_")):
-        return False
-    place.copy_(tensor.detach())
-    old._swap_data_ptr_(new)
-    return True
+    if fits and old.resizable() and hasattr(old, "_swap_data_ptr_"):  # torch 2.11 lacks it
+        place.copy_(tensor.detach())
+        old._swap_data_ptr_(new)
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` count too
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:

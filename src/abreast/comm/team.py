@@ -13,6 +13,7 @@ import torch.distributed as dist
 from abreast import _torch
 from abreast.comm import mesh
 from abreast.comm.base import Transport
+from abreast.comm.communicators import BorrowedTransport
 from abreast.comm.distributed import TorchTransport
 from abreast.comm.messages import decode, encode
 from abreast.comm.shared import SharedTransport
@@ -71,8 +72,7 @@ class Team:
             self._control = (share_memory and self._shared()) or self._control
         # A communicator of its own, so that other collectives in backward cannot get among the
         # buckets. Only all workers together can make one.
-        whole = self.size > 1 and group is dist.group.WORLD
-        self.data = self.open_channel(dist.new_group if whole else lambda: group)
+        self.data = self.open_channel(None if group is dist.group.WORLD else group)
 
     @property
     def bytes_sent(self) -> int:
@@ -86,18 +86,18 @@ class Team:
     def joining(self, value: bool) -> None:
         self._joining[0] = value
 
-    def fork(self, label: str, device_group: Callable[[], Any]) -> "Team":
+    def fork(self, label: str) -> "Team":
         """The same team, with a data channel of its own and `label` on its calls."""
         fork = copy.copy(self)
-        fork.data, fork._label = self.open_channel(device_group), f" of {label}"
+        fork.data, fork._label = self.open_channel(), f" of {label}"
         fork._origin = self  # which closes the transports when it is dropped
         return fork
 
     def named(self, call: str) -> str:
         return call + self._label
 
-    def open_channel(self, device_group: Callable[[], Any]) -> Transport:
-        """Another ordered channel for tensors. `device_group` is asked only where gloo will not do."""
+    def open_channel(self, subgroup: Any = None) -> Transport:
+        """Another ordered channel for tensors. A team of only some workers must name its group."""
         if self.size == 1:
             return Transport()
         on_cpu = self.device.type == "cpu"
@@ -105,7 +105,10 @@ class Team:
             return shared
         if self.backend == "gloo":
             return self._gloo()
-        self._transports.append(TorchTransport(device_group(), self.backend, self.watchdog))
+        if subgroup is None:
+            self._transports.append(BorrowedTransport(self.backend, self.watchdog, self._control.exchange))
+        else:
+            self._transports.append(TorchTransport(subgroup, self.backend, self.watchdog))
         return self._transports[-1]
 
     def exchange(self, call: str, value: Any = None, *, everyone: bool = False) -> Replies:

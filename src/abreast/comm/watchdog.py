@@ -5,6 +5,7 @@ at one counter in the group's store, four times a second. A worker that has wait
 that counter, every worker's thread answers with its status, and the waiting worker reads them.
 """
 
+import datetime
 import json
 import logging
 import os
@@ -66,6 +67,11 @@ class Watchdog:
             store.set(f"status/{rank}", "{}")
             self._thread = threading.Thread(target=self._watch, args=(store,), name="abreast", daemon=True)
             self._thread.start()
+
+    @property
+    def backend_timeout(self) -> datetime.timedelta:
+        """For a device's collectives. It lies after ours, whose message is the more useful."""
+        return datetime.timedelta(seconds=min(self.timeout + 60, 10**6))
 
     def enter(self, call: str, counted: bool = True) -> None:
         """Note the start of a call. Those that all workers make are counted, and must line up."""

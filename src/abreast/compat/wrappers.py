@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 
 from abreast import compression
 from abreast.comm import Team
@@ -24,7 +23,7 @@ class Replica(DataParallel):
     ) -> None:
         torch.nn.Module.__init__(self)
         compressor = compression.resolve(options.compression())
-        channel = team.fork(f"model {number}", dist.new_group)
+        channel = team.fork(f"model {number}")
         self._attach(module, channel, compressor, options.bucket_cap_mb, options.broadcast_buffers)
 
 

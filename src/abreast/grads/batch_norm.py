@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -26,7 +25,7 @@ class Statistics:
         # A channel of its own, since buckets leave in between at moments that differ by worker.
         self._channel: Transport | None = None
         if team.device.type != "cpu":
-            self._channel = team.open_channel(dist.new_group)
+            self._channel = team.open_channel()
 
     def rows(self, name: str, row: torch.Tensor) -> torch.Tensor:
         """Everyone's row, stacked. Dry workers give none, or one of zeros."""

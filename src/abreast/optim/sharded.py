@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from abreast import _torch
 from abreast.comm.replicate import replicate
@@ -45,6 +44,15 @@ class Shard:
             flat = in_memory_order(whole.to_dense(), self.home)
             piece.grad, self._viewed = flat[slice(*self.spans[rank])], flat.data_ptr()
         return piece.grad
+
+    def come_home(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """For a parameter whose storage could not move, or that `p.data = ...` has pointed elsewhere.
+
+        If other tensors see its present place, it must go back after the step: returns it and the place.
+        """
+        place = self.parameter.data
+        self.parameter.data = self.home.copy_(place)
+        return (self.parameter, place) if _torch.has_aliases(place) else None
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -82,7 +90,7 @@ class ShardedStep:
         self._call = f"optimizer.step (optimizer {number})"
         # On a channel of its own, the step cannot meet any other call, and so needs no announcement.
         self._private = team.device.type == "cpu"
-        self._channel = team.open_channel(dist.new_group) if self._private else team.data
+        self._channel = team.open_channel() if self._private else team.data
         self._flats: list[tuple[torch.Tensor, list[int]]] = []
         optimizer.register_state_dict_pre_hook(_refuse_state_dict)
         optimizer.register_load_state_dict_post_hook(lambda _: self.cut_state())
@@ -145,17 +153,14 @@ class ShardedStep:
                 if piece is not None and len(spans) > 1:
                     piece = in_memory_order(home, home)[slice(*spans[self._team.rank])]
                 self.shards[id(parameter)] = Shard(parameter, home, home.data_ptr(), spans, piece)
-                if not _torch.move_storage(parameter, _torch.alias(flat, parts.starts[index], parameter)):
-                    _move_home(parameter, home)
+                _torch.move_storage(parameter, _torch.alias(flat, parts.starts[index], parameter))
 
     def _step(self, options: dict[str, Any]) -> Any:
         optimizer, shards, rank = self._optimizer, self.shards, self._team.rank
         active = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
         if new := [p for parameters in active for p in parameters if id(p) not in shards]:
             self._assign(new)
-        for shard in shards.values():
-            if shard.parameter.data_ptr() != shard.address:  # `p.data = ...` moved it
-                _move_home(shard.parameter, shard.home)
+        visitors = [s.come_home() for s in shards.values() if s.parameter.data_ptr() != s.address]
         waits = [self._channel.all_gather_later(flat, sizes) for flat, sizes in self._flats]
         works: list[fused.Work] = []
         for parameters in active:
@@ -168,6 +173,8 @@ class ShardedStep:
         result = None if done else self._step_on_pieces(works, options)
         for wait in waits:
             wait()
+        for parameter, place in filter(None, visitors):
+            parameter.data = place.copy_(parameter.detach())
         for parameters in active:
             torch.autograd.graph.increment_version(parameters)
         return result
@@ -210,11 +217,6 @@ def in_memory_order(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
             like.shape, like.stride(), dtype=tensor.dtype, device=tensor.device
         ).copy_(tensor)
     return tensor.as_strided((tensor.numel(),), (1,))
-
-
-def _move_home(parameter: torch.Tensor, home: torch.Tensor) -> None:
-    home.copy_(parameter.detach())
-    parameter.data = home
 
 
 def _refuse_state_dict(_: torch.optim.Optimizer) -> None:

@@ -27,7 +27,7 @@ class SequenceMesh:
         self._group: Any = None
         self.team = Team(None, world.device)
         if degree > 1:
-            self._group, _ = dist.new_subgroups(degree)
+            self._group, _ = dist.new_subgroups(degree, timeout=world.watchdog.backend_timeout)
             self.team = Team(self._group, world.device, share_memory=share_memory, watchdog=world.watchdog)
             groups.remember(self._group, self.team)
 
