@@ -248,6 +248,25 @@ def test_odd_parameters(transport, shard):
     same_as_plain(train, tolerance=1e-6, transport=transport, shard_optimizer=shard)
 
 
+@on(3)
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_sparse_rows_that_all_workers_share_keep_replicas_equal(momentum):
+    def train(run):
+        torch.manual_seed(0)
+        table = nn.Embedding(50, 64, sparse=True)
+        rows = torch.utils.data.DataLoader(torch.arange(3000) * 7 % 50, 200)
+        table, optimizer, rows = run.prepare(table, torch.optim.SGD(table.parameters(), 9, momentum), rows)
+        for batch in rows:
+            run.backward(table(batch).sin().mean())
+            assert isinstance(run, Plain) or table.weight.grad._nnz() == 50
+            optimizer.step()
+            optimizer.zero_grad()
+        assert not torch.are_deterministic_algorithms_enabled()
+        return table
+
+    same_as_plain(train)
+
+
 @on(1, 3)
 @pytest.mark.parametrize("when", ["top", "bottom", "every other turn"])
 @pytest.mark.parametrize("set_to_none", [False, True])

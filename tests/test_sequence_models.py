@@ -254,4 +254,4 @@ def test_powersgd_gives_one_result_on_any_mesh():
 
     alone = call(1, leg, 1, False)[0]
     assert_close(call(4, leg, 2, True)[3], alone)
-    assert (alone["head.weight"] - call(1, own_plain)[0]["head.weight"]).abs().max() > 1e-3
+    assert (alone["head.weight"].cpu() - call(1, own_plain)[0]["head.weight"]).abs().max() > 1e-3

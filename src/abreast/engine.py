@@ -215,6 +215,7 @@ class Engine:
 
     def _on_reduced(self, agreed: Agreement) -> None:
         self.contents.unapplied = True
+        self.updates.has_sparse |= bool(agreed.report.sparse)
         self._unsynced_buffers.broadcast(agreed.source)
         if self._loss_scale is not None:
             used = agreed.report.dense | agreed.report.sparse

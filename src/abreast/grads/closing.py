@@ -109,9 +109,13 @@ class Closer:
             sums[index] = late[index].contiguous() if index in late else like.new_zeros(like.shape)
             self._team.data.all_reduce(sums[index])()
         if union.sparse and self._buckets.needed:
+            gathered: dict[int, torch.Tensor] = {}
             for parts in self._team.exchange("backward (sparse)", window.loose).values():
                 for index, part in parts.items():
-                    sums[index] = add(sums.get(index), part.to(self._team.device))
+                    gathered[index] = add(gathered.get(index), part)
+            for index, total in gathered.items():
+                # An accelerator adds repeated rows in any order, which would round replicas differently.
+                sums[index] = add(sums.get(index), total.coalesce().to(self._team.device))
         return sums
 
     def _plan_next(self, union: Report) -> None:

@@ -1,8 +1,9 @@
 """What happens around `optimizer.step()` of a prepared optimizer."""
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,7 @@ class Updates:
     ) -> None:
         self.prepared: list[Prepared] = []
         self.count = 0
+        self.has_sparse = False  # whether any gradient so far was sparse
         self._team = team
         self._shard = shard
         self._index_of = index_of
@@ -114,18 +116,31 @@ class Updates:
         if not self._allow(optimizer):
             _torch.note_step_called(optimizer)
             return loss
-        if entry.sharded is not None:
-            result = entry.sharded(**kwargs)
-        elif closure is None:
-            done = entry.fused and not kwargs and fused.step_whole(optimizer)
-            result = None if done else entry.step(**kwargs)
-        else:
-            result = entry.step(lambda: self._pool(closure()), **kwargs)
+        unordered = self.has_sparse and self._team.size > 1 and self._team.device.type != "cpu"
+        with _in_fixed_order() if unordered else contextlib.nullcontext():
+            if entry.sharded is not None:
+                result = entry.sharded(**kwargs)
+            elif closure is None:
+                done = entry.fused and not kwargs and fused.step_whole(optimizer)
+                result = None if done else entry.step(**kwargs)
+            else:
+                result = entry.step(lambda: self._pool(closure()), **kwargs)
         if not self._stepped or id(optimizer) in self._stepped:
             self.count += 1
             self._stepped.clear()
         self._stepped.add(id(optimizer))
         return result if loss is None else loss
+
+
+@contextlib.contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """Sparse momentum repeats rows, which an accelerator would add in another order on each replica."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 # torch's own optimizers call their closure once, first. Doing that here lets an overflow veto the step.

@@ -1,0 +1,90 @@
+"""What only an accelerator shows: its queue runs behind the host, and it has kernels of its own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from common import (
+    assert_close,
+    assert_replicas_equal,
+    device,
+    mlp,
+    mse,
+    rank,
+    same_as_plain,
+    seeded,
+    shuffled,
+)
+from pool import on
+from torch import nn
+
+import abreast
+
+pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")
+
+
+def keep_busy():
+    """Queue so much work that the host runs far ahead, and a missing wait reads stale memory."""
+    square = torch.eye(4096, device=device(), dtype=torch.float32)
+    for _ in range(8):
+        square = square @ square
+
+
+@on(2, 3)
+@pytest.mark.parametrize("shard", [False, True])
+def test_many_buckets_on_a_device_that_lags(shard):
+    def train(run):
+        model = mlp(1024)
+        model.insert(2, nn.Sequential(*(mlp(1024, seed)[2:4] for seed in range(1, 6))))
+        model, optimizer, loader = run.prepare(model, torch.optim.AdamW(model.parameters(), 1e-3), shuffled())
+        for batch in loader:
+            loss = mse(model, batch)
+            keep_busy()
+            run.backward(loss)
+            run.clip_grad_norm_(model.parameters(), 0.5)
+            keep_busy()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    same_as_plain(train, shard_optimizer=shard)
+
+
+@on(2)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA reports waits")
+@pytest.mark.parametrize("options", [{}, {"shard_optimizer": True}, {"precision": "bf16"}], ids=str)
+def test_a_step_never_waits_for_the_device(options):
+    with abreast.Run(**options) as run:
+        model = mlp().float()
+        model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+        inputs = torch.randn(4, 5, generator=seeded(rank())).float().to(run.device)
+        try:
+            for step in range(6):
+                torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+                run.backward(model(inputs).square().mean(), weight=4 + rank())
+                run.clip_grad_norm_(model.parameters(), 1)
+                optimizer.step()
+                optimizer.zero_grad()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert_replicas_equal(model)
+
+
+@on(2, 3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("causal", [False, True])
+def test_fused_attention_kernels(dtype, causal):
+    workers = torch.distributed.get_world_size()
+    whole = [torch.randn(2, heads, 257, 64, generator=seeded(heads)).to(dtype) for heads in (8, 2, 2)]
+    exact = [tensor.double().requires_grad_() for tensor in whole]
+    expected = F.scaled_dot_product_attention(*exact, is_causal=causal, enable_gqa=True)
+    expected.sin().sum().backward()
+
+    def own(tensor):
+        return tensor.tensor_split(workers, 2)[rank()]
+
+    parts = [own(tensor).to(device()).requires_grad_() for tensor in whole]
+    actual = abreast.sequence_attention(*parts, is_causal=causal)
+    actual.sin().sum().backward()
+    results = [actual, *(part.grad for part in parts)]
+    for result, wanted in zip(results, [expected, *(tensor.grad for tensor in exact)], strict=True):
+        assert_close(result.double(), own(wanted), 8 * torch.finfo(dtype).eps * wanted.abs().max().item())
