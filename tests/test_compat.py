@@ -12,6 +12,7 @@ from common import (
     Stream,
     assert_close,
     assert_replicas_equal,
+    device,
     everyone,
     mlp,
     mse,
@@ -28,6 +29,10 @@ from torch.utils.data import DataLoader
 
 from abreast import compat
 from abreast.compat import Accelerator, DDPCommunicationHookType, DistributedType
+
+
+def on_cpu():
+    return device().type == "cpu"
 
 
 def both(script):
@@ -55,7 +60,7 @@ def test_same_batches(kind):
             config = library.DataLoaderConfiguration(
                 split, dispatch, even, use_seedable_sampler=kind == "seedable"
             )
-            accelerator = library.Accelerator(cpu=True, dataloader_config=config)
+            accelerator = library.Accelerator(cpu=on_cpu(), dataloader_config=config)
             assert accelerator.num_processes == size()
             for count, drop_last in itertools.product((1, 5, 6, 7, 13, 18, 20, 37), (False, True)):
                 if "stream" in kind and count < 6 * size():
@@ -85,7 +90,7 @@ def test_same_weights_and_learning_rates(accumulation, split):
     def script(library):
         config = library.DataLoaderConfiguration(split_batches=split)
         accelerator = library.Accelerator(
-            cpu=True, gradient_accumulation_steps=accumulation, dataloader_config=config
+            cpu=on_cpu(), gradient_accumulation_steps=accumulation, dataloader_config=config
         )
         model = mlp(seed=rank())
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -112,8 +117,8 @@ def test_same_weights_and_learning_rates(accumulation, split):
 @on(3)
 def test_same_operations():
     def script(library):
-        accelerator, results = library.Accelerator(cpu=True), []
-        own = torch.full((2, 1 + rank()), rank())
+        accelerator, results = library.Accelerator(cpu=on_cpu()), []
+        own = torch.full((2, 1 + rank()), rank(), device=device())
         for first in (False, True):
             padded = accelerator.pad_across_processes({"x": own}, dim=1, pad_index=-1, pad_first=first)
             results.append(accelerator.gather(padded)["x"].tolist())
@@ -147,7 +152,7 @@ HOOKS = [
 def test_every_hook_with_every_wrapper(hook, wrapper):
     def gradient(model):
         model.zero_grad()
-        model(torch.randn(30, 20, generator=seeded(rank())).float()).square().mean().backward()
+        model(torch.randn(30, 20, generator=seeded(rank())).float().to(device())).square().mean().backward()
         return next(model.parameters()).grad.clone()
 
     def layer():
@@ -159,8 +164,8 @@ def test_every_hook_with_every_wrapper(hook, wrapper):
     handler = compat.DistributedDataParallelKwargs(
         comm_hook=hook, comm_wrapper=wrapper, comm_state_option=options
     )
-    model = Accelerator(cpu=True, kwargs_handlers=[handler]).prepare(layer())
-    expected = gradient(DistributedDataParallel(layer()))
+    model = Accelerator(cpu=on_cpu(), kwargs_handlers=[handler]).prepare(layer())
+    expected = gradient(DistributedDataParallel(layer().to(device())))
     errors = [(gradient(model) - expected).norm() / expected.norm() for _ in range(3)]
     assert max(errors[:2]) < (1e-2 if "bf16" in (hook, wrapper) else 1e-3)
     assert errors[2] > (0.3 if low_rank else 1e-5 if hook != "no" else -1)
@@ -169,7 +174,7 @@ def test_every_hook_with_every_wrapper(hook, wrapper):
 
 @on(2)
 def test_join_uneven_inputs_with_two_models():
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=on_cpu())
     first, second = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.Adam([first.weight, second.weight], 0.1)
     first, second, optimizer = accelerator.prepare(first, second, optimizer)
@@ -206,7 +211,7 @@ def test_save_state_and_resume_mid_epoch(tmp_path, precision):
         compat.set_seed(0, device_specific=True)
         project = compat.ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True, total_limit=2)
         accelerator = Accelerator(
-            cpu=True, mixed_precision=precision, project_config=project, log_with="jsonl"
+            cpu=on_cpu(), mixed_precision=precision, project_config=project, log_with="jsonl"
         )
         model = nn.Sequential(mlp(), nn.Dropout(0.2)).float()
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -279,7 +284,7 @@ notebook_launcher(main, ("hello",), 2, "bf16")
 
 @on(2)
 def test_main_process_may_save_alone_and_arrays_gather_by_sample(tmp_path):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=on_cpu())
     model, loader = accelerator.prepare(mlp(), DataLoader(range(7), 2))
     assert [n for batch in loader for n in accelerator.gather_for_metrics(batch.numpy())] == list(range(7))
     if accelerator.is_main_process:

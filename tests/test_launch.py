@@ -147,6 +147,7 @@ def test_pre_emption_of_every_process_saves_and_leaves(tmp_path):
     [
         (["missing.py"], "missing.py does not exist"),
         (["-n", "0", str(JOB)], "at least 1"),
+        (["--shutdown-timeout=-1", str(JOB)], "give 0 or more seconds"),
         (["--frobnicate", str(JOB)], "--frobnicate"),
         (["--use_deepspeed", str(JOB)], "--use_deepspeed of `accelerate launch` is not supported"),
         (["--num_processes=3", "--num_machines=2", str(JOB)], "do not divide"),

@@ -63,7 +63,7 @@ class LoopbackRendezvous(RendezvousHandler):
 
 class Agent(LocalElasticAgent):
     def __init__(self, notes: Path, stop_seconds: float, **options: Any) -> None:
-        super().__init__(shutdown_timeout=int(_GRACE_SECONDS), **options)
+        super().__init__(**options)
         self.failures: list[failures.Failure] = []
         self.notes = notes
         self._root = notes
@@ -86,6 +86,14 @@ class Agent(LocalElasticAgent):
         for process in self._processes.values():
             with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is gone
                 os.killpg(process.pid, number)
+
+    def _invoke_run(self, role: str = "default") -> Any:
+        try:
+            return super()._invoke_run(role)
+        except BaseException as error:
+            if self._pcontext is not None:  # torch would do the same, and wait half a minute
+                self._pcontext.close(getattr(error, "sigval", signal.SIGTERM), int(_GRACE_SECONDS))
+            raise
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
         if self.failures:

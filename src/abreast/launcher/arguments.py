@@ -1,6 +1,7 @@
 """The flags of `abreast launch`: torchrun's, plus ours and those of `accelerate launch`."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import sys
@@ -57,7 +58,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--main-process-port", "--main_process_port", dest="master_port", type=int, default=argparse.SUPPRESS)
     add("--multi-gpu", "--multi_gpu", action="store_true", help="fail unless there is an accelerator")
+    with contextlib.suppress(argparse.ArgumentError):  # a newer torchrun has the flag already
+        add("--shutdown-timeout", "--shutdown_timeout", type=int, help="seconds from SIGTERM to SIGKILL")
     parser.set_defaults(nproc_per_node=None, master_port=None)
+    if parser.get_default("shutdown_timeout") is None:
+        parser.set_defaults(shutdown_timeout=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"))
     for name in _REFUSED:
         takes = {} if name == "config_file" else {"action": "store_true"}
         add(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, help=argparse.SUPPRESS, **takes)  # type: ignore[arg-type]
@@ -66,6 +71,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if getattr(args, name):
             fail(_OWN, f"--{name} of `accelerate launch` is not supported; leave it out")
     _check_script(args)
+    if args.shutdown_timeout < 0:
+        fail(_OWN, f"--shutdown-timeout {args.shutdown_timeout} is negative; give 0 or more seconds")
     if args.run_path:
         fail(_OWN, "--run-path is not needed, since scripts always run that way; leave it out")
     args.nproc_per_node = str(_workers_per_machine(args))

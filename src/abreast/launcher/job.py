@@ -127,7 +127,7 @@ def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
     )
     return Agent(
         scratch,
-        config.shutdown_timeout or 30,
+        args.shutdown_timeout,
         spec=spec,
         logs_specs=config.logs_specs,
         start_method=config.start_method,
