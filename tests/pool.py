@@ -94,6 +94,8 @@ def _serve(rank, size, port, pipe):
     if torch.accelerator.device_count() < size and "ABREAST_DEVICE" not in os.environ:
         os.environ.update(_too_few_devices(rank))
     torch.set_num_threads(1)
+    # Loader workers that are our own children start at once, and notice when we are killed.
+    multiprocessing.set_start_method("fork", force=True)
     join_world(None, TIME_LIMIT)
     while True:
         function, args = cloudpickle.loads(pipe.recv_bytes())

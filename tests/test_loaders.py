@@ -217,6 +217,14 @@ def test_augmentation_is_distinct_and_repeatable(loader_workers):
 
 
 @on(2)
+@pytest.mark.parametrize("rows", [range(7), Stream(range(7))], ids=["indexed", "stream"])
+def test_loader_workers_that_are_spawned(rows):
+    with abreast.Run() as run:
+        loader = run.prepare(DataLoader(rows, 3, num_workers=1, multiprocessing_context="spawn"))
+        assert [run.gather(batch).tolist() for batch in loader] == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+@on(2)
 def test_streams_part_only_in_the_loop_and_validation_changes_nothing():
     def draws(validate):
         torch.manual_seed(3)
