@@ -34,9 +34,8 @@ for workload in args.workloads:
     peer = fastest(times, [name for name in times if name in contenders.PEERS] or list(times))
     columns = {}
     if floor := times.get("no communication"):
-        columns["time_over_no_communication"] = {
-            n: f"{ratio(own, floor):.2f}" for n, own in times.items()
-        }.get
+        over_floor = {name: f"{ratio(own, floor):.2f}" for name, own in times.items()}
+        columns["time_over_no_communication"] = over_floor.get
     report(workload, times, peer, **columns)
     medians[workload] = {name: statistics.median(own) for name, own in times.items()}
     del steps, model

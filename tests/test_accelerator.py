@@ -13,6 +13,7 @@ from common import (
     same_as_plain,
     seeded,
     shuffled,
+    size,
 )
 from pool import on
 from torch import nn
@@ -73,14 +74,13 @@ def test_a_step_never_waits_for_the_device(options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("causal", [False, True])
 def test_fused_attention_kernels(dtype, causal):
-    workers = torch.distributed.get_world_size()
     whole = [torch.randn(2, heads, 257, 64, generator=seeded(heads)).to(dtype) for heads in (8, 2, 2)]
     exact = [tensor.double().requires_grad_() for tensor in whole]
     expected = F.scaled_dot_product_attention(*exact, is_causal=causal, enable_gqa=True)
     expected.sin().sum().backward()
 
     def own(tensor):
-        return tensor.tensor_split(workers, 2)[rank()]
+        return tensor.tensor_split(size(), 2)[rank()]
 
     parts = [own(tensor).to(device()).requires_grad_() for tensor in whole]
     actual = abreast.sequence_attention(*parts, is_causal=causal)

@@ -286,7 +286,9 @@ notebook_launcher(main, ("hello",), 2, "bf16")
 def test_main_process_may_save_alone_and_arrays_gather_by_sample(tmp_path):
     accelerator = Accelerator(cpu=on_cpu())
     model, loader = accelerator.prepare(mlp(), DataLoader(range(7), 2))
-    assert [n for batch in loader for n in accelerator.gather_for_metrics(batch.numpy())] == list(range(7))
+    assert [n for batch in loader for n in accelerator.gather_for_metrics(batch.cpu().numpy())] == list(
+        range(7)
+    )
     if accelerator.is_main_process:
         accelerator.save_state(tmp_path)
     model.module[0].weight.data.zero_()
