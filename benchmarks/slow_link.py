@@ -23,6 +23,7 @@ def powersgd(model, loss_of, **options):
 
 
 CONTENDERS = {
+    "no communication": contenders.alone,  # the most that any compressor could gain
     "DDP": contenders.tuned_ddp,
     "DDP fp16": functools.partial(contenders.tuned_ddp, hook="fp16"),
     "DDP PowerSGD": functools.partial(contenders.tuned_ddp, hook="powersgd"),

@@ -17,7 +17,7 @@ from pool import on
 from torch import nn
 
 import abreast
-from abreast import PowerSGD
+from abreast import PowerSGD, _torch
 
 ROUNDING = {None: 1e-6, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 VARIANTS = [{"rank": 1}, {"rank": 2}, {"rank": 1, "batched": True}]
@@ -241,6 +241,15 @@ def test_large_low_rank_gradients_are_recovered(shape):
     assert (
         relative_error(Driven(PowerSGD(3, start_step=0), [shape])(gradient(rank())), mean_of(gradient)) < 1e-5
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("level", [None, "AVX2", "AVX512"])
+def test_thin_products_as_each_kind_of_processor_takes_them(monkeypatch, level):
+    monkeypatch.setattr(_torch, "_onednn_level", lambda: level)
+    large = noise(0, (701, 403))
+    for left, right in [(large, noise(1, (3, 403)).T), (noise(2, (701, 3)).T, large)]:
+        assert relative_error(_torch.thin_product(left, right), left.double() @ right.double()) < 1e-5
 
 
 @on(2)

@@ -110,7 +110,7 @@ def thin_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`left @ right`, for a large matrix and a thin one.
 
     On AMD's processors oneDNN beats MKL, which `@` uses: with AVX-512 always, and with AVX2 when
-    the large matrix is on the left.
+    the large matrix is on the left. On Intel's, MKL wins.
     """
     if (
         left.is_cpu
@@ -127,7 +127,13 @@ def thin_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _onednn_level() -> str | None:
-    return torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+    """The instruction set, on a processor where oneDNN may be the better choice."""
+    if (
+        "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+        or not torch.backends.mkldnn.is_available()
+    ):
+        return None
+    return torch.backends.cpu.get_cpu_capability()
 
 
 def note_step_called(optimizer: Any) -> None:
