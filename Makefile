@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-all lint bench bench-link
 
@@ -8,10 +9,10 @@ demo: .venv/.installed
 	$(BIN)/abreast launch --cpu -n 2 examples/train_gpt.py
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -127,6 +128,15 @@ def cli(*arguments, timeout=150, env=None, **options):
     return subprocess.run(
         command(*arguments), capture_output=True, text=True, timeout=timeout, env=env, **options
     )
+
+
+def lasting_shared_files(before):
+    """New names in /dev/shm. Those of a test that runs beside this one go away in time."""
+    new, deadline = set(os.listdir("/dev/shm")) - before, time.monotonic() + 30
+    while new and time.monotonic() < deadline:
+        time.sleep(0.1)
+        new &= set(os.listdir("/dev/shm"))
+    return new
 
 
 def device():

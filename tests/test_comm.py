@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from common import assert_close, assert_replicas_equal, rank, seeded, size
+from common import assert_close, assert_replicas_equal, lasting_shared_files, rank, seeded, size
 from hypothesis import given
 from hypothesis import strategies as st
 from pool import on
@@ -85,7 +85,7 @@ def test_shared_memory_has_no_name_and_refuses_unequal_sizes():
     before = set(os.listdir("/dev/shm"))
     team = cpu_team("auto")
     tensor = team.data.empty(100, torch.float32, CPU)
-    assert set(os.listdir("/dev/shm")) <= before
+    assert not lasting_shared_files(before)
     with pytest.raises(abreast.AbreastError, match="different sizes"):
         team.data.all_reduce(tensor[: 50 + rank()])()
     team.close()

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from common import ROOT, cli, command
+from common import ROOT, cli, command, lasting_shared_files
 
 import abreast
 
@@ -128,7 +128,7 @@ def test_nothing_is_left_behind_and_only_loopback_listens(tmp_path, number):
         assert len(family) == 5 and listening == {"127.0.0.1"}
         process.send_signal(number)
         assert process.wait(20) != 0
-    assert all_gone(family) and set(os.listdir("/dev/shm")) <= shared
+    assert all_gone(family) and not lasting_shared_files(shared)
 
 
 def test_pre_emption_of_every_process_saves_and_leaves(tmp_path):
