@@ -9,9 +9,10 @@ import sys
 import numpy as np
 import pytest
 import safetensors.torch
+import stored_runs
 import torch
 from common import ROOT, assert_close, mlp, mse, rank, samples, shuffled, snapshot
-from pool import on
+from pool import call, on
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -224,3 +225,21 @@ def test_stored_version_1_checkpoint_continues():
         scheduler.step()
         optimizer.zero_grad()
     assert_close(snapshot(model), safetensors.torch.load_file(ROOT / "tests/data/version-1-end.safetensors"))
+
+
+# float16's kernels round differently on different processors.
+@pytest.mark.parametrize(
+    ("name", "workers", "tolerance"),
+    [
+        ("accelerator", 2, 1e-9),
+        ("dropout", 2, 1e-9),
+        ("stream", 2, 1e-9),
+        ("stream", 3, 1e-9),
+        ("fp16", 2, 3e-3),
+    ],
+)
+def test_stored_version_1_runs_end_at_their_weights(name, workers, tolerance):
+    folder = ROOT / f"tests/data/version-1-{name}"
+    expected = safetensors.torch.load_file(f"{folder}-end.safetensors")
+    for weights in call(workers, lambda: snapshot(getattr(stored_runs, name)(folder))):
+        assert_close(weights, expected, tolerance)
