@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint bench bench-link
+.PHONY: demo test test-all lint bench bench-all bench-link
 
 demo: .venv/.installed
 	$(BIN)/abreast launch --cpu -n 2 examples/train_gpt.py
@@ -22,6 +22,9 @@ lint: .venv/.developing
 
 bench: .venv/.developing
 	$(BIN)/abreast launch -n 2 benchmarks/step.py
+
+bench-all: .venv/.developing
+	$(BIN)/abreast launch -n 2 benchmarks/step.py --workloads small wide transformer conv many --rounds 21 --seconds 0.4
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/collectives.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/loader.py
 	$(BIN)/python benchmarks/memory.py

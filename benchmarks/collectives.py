@@ -5,10 +5,10 @@ import torch.distributed as dist
 from timing import report, take_turns
 
 import abreast
-from abreast.comm import Team
+from abreast.comm import WorkerGroup
 
 run = abreast.Run()
-transport = (team := Team(dist.group.WORLD, run.device)).data
+transport = (group := WorkerGroup(dist.group.WORLD, run.device)).transport
 for megabytes in (1, 16):
     plain = torch.zeros(megabytes << 18)
     shared = transport.empty(len(plain), plain.dtype, run.device).zero_()

@@ -1,7 +1,6 @@
 """The watchdog's cost, and the bytes of a step:  abreast launch --cpu -n 2 benchmarks/overheads.py"""
 
 import argparse
-import functools
 from pathlib import Path
 
 import contenders
@@ -9,6 +8,7 @@ from timing import clock, report, take_turns
 from workloads import build
 
 import abreast
+from abreast.comm.watch import Watch
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--bytes-only", action="store_true")
@@ -41,20 +41,23 @@ run.print()
 del step
 
 
-def watched(step, on):
-    """Off means that the watchdog's thread rests, and that waits go straight to the transport."""
-    watchdog = step.run._team.watchdog
-    if not on:
-        watchdog._closed.set()
-        watchdog.wait = lambda poll, argument: next(
-            filter(None, iter(functools.partial(poll, argument), None))
-        )
-    return step
+def unwatched(step):
+    """Waits go straight to the transport. The watchdog's thread serves the whole process, and stays."""
+
+    def wait(_, poll, argument):
+        while not poll(argument):
+            continue
+
+    def call():
+        watched_wait, Watch.wait = Watch.wait, wait
+        try:
+            step()
+        finally:
+            Watch.wait = watched_wait
+
+    return call
 
 
 for workload in () if args.bytes_only else ("wide", "transformer"):
-    steps = {
-        f"watchdog {w}": watched(contenders.ours(*build(workload, run.rank, run.device)), w == "on")
-        for w in ("off", "on")
-    }
-    report(workload, take_turns(steps, 21), "watchdog off")
+    off, on = (contenders.ours(*build(workload, run.rank, run.device)) for _ in range(2))
+    report(workload, take_turns({"plain waits": unwatched(off), "watched waits": on}, 21), "plain waits")

@@ -14,9 +14,10 @@ from workloads import WORKLOADS, build
 import abreast
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:5])
+parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
 parser.add_argument("--contenders", nargs="+", choices=contenders.ALL, default=list(contenders.ALL))
-parser.add_argument("--rounds", type=int, default=21)
+parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--seconds", type=float, default=0.2, help="for each contender in each round")
 parser.add_argument("--compile", action="store_true", help="compile every contender's model")
 parser.add_argument("--json", type=Path, help="write the median times here, for plot.py")
 args = parser.parse_args()
@@ -30,7 +31,7 @@ for workload in args.workloads:
             model = torch.compile(model)
         steps[name] = contenders.ALL[name](model, loss_of)
     torch.set_num_threads(1)
-    times = take_turns(steps, args.rounds)
+    times = take_turns(steps, args.rounds, args.seconds)
     peer = fastest(times, [name for name in times if name in contenders.PEERS] or list(times))
     columns = {}
     if floor := times.get("no communication"):

@@ -58,5 +58,5 @@ def report(title, times, reference, **columns):
     rows = [header, ["---"] * len(header)]
     for name, own in times.items():
         extras = [column(name) for column in columns.values()]
-        rows.append([name, f"{statistics.median(own):.3f}", f"{ratio(times[reference], own):.2f}", *extras])
+        rows.append([name, f"{statistics.median(own):.3f}", f"{ratio(times[reference], own):.3f}", *extras])
     print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n", flush=True)

@@ -6,7 +6,6 @@ Needs `pip install ".[transformers]"`, and downloads the model from huggingface.
 """
 
 import argparse
-import codecs
 import itertools
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,6 +20,7 @@ MODEL = "distilbert/distilgpt2"
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--text", type=Path, help="default: the language reference that ships with Python")
+parser.add_argument("--encoding", default="utf-8-sig", help="of the text, such as utf-16; default: UTF-8")
 parser.add_argument("--sequence-parallel", type=int, default=1, help="workers that share each window")
 parser.add_argument("--length", type=int, default=1024, help="tokens in a window, 1024 at most")
 parser.add_argument("--batch-size", type=int, default=1)
@@ -33,10 +33,9 @@ if not 2 <= args.length <= 1024:
 text = "\n".join(topics.values())
 if args.text:
     try:
-        is_utf16 = args.text.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = args.text.read_text(encoding="utf-16" if is_utf16 else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        parser.error(f"cannot read {args.text} ({error}); give a text file in UTF-8")
+        text = args.text.read_text(encoding=args.encoding)
+    except (OSError, UnicodeError, LookupError) as error:
+        parser.error(f"cannot read {args.text} as {args.encoding} ({error}); check the path and --encoding")
 
 run = abreast.Run(sequence_parallel=args.sequence_parallel)
 with run.main_first():  # one worker downloads, and the others find the files in the cache

@@ -6,8 +6,12 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=["auto", "torch"])
+@pytest.fixture(params=["auto", pytest.param("torch", marks=pytest.mark.slow)])
 def transport(request):
+    """Options are tried on one transport, since test_comm.py holds all transports to one contract.
+
+    A test that is about the transport itself asks for both with `@every_transport`.
+    """
     return request.param
 
 

@@ -21,6 +21,9 @@ _pools = {}
 TIME_LIMIT = 120
 
 
+every_transport = pytest.mark.parametrize("transport", ["auto", "torch"])
+
+
 def on(*sizes):
     """Run the test's body on every worker of a pool of each of these sizes, in float64."""
 

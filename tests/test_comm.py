@@ -6,89 +6,134 @@ import torch.distributed as dist
 from common import assert_close, assert_replicas_equal, lasting_shared_files, rank, seeded, size
 from hypothesis import given
 from hypothesis import strategies as st
-from pool import on
+from pool import every_transport, on
 
 import abreast
 from abreast import layout
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.distributed import TorchTransport
 from abreast.optim import partition
 
 CPU = torch.device("cpu")
 
 
-def cpu_team(transport):
-    return Team(dist.group.WORLD, CPU, share_memory=transport == "auto", timeout=60)
+def cpu_group(transport):
+    return WorkerGroup(dist.group.WORLD, CPU, share_memory=transport == "auto", timeout=60)
 
 
 def values(worker, numel, dtype=torch.float64):
     return torch.randint(-20, 20, (numel,), generator=seeded(worker)).to(dtype)
 
 
+@pytest.fixture(params=["shared memory", "gloo", "backend"])
+def kind(request):
+    return request.param
+
+
+def open_transport(kind):
+    """The last kind takes the path of every backend but gloo, as NCCL does, on top of gloo."""
+    group = cpu_group("auto" if kind == "shared memory" else "torch")
+    assert group.transport.name == ("none" if size() == 1 else "gloo" if kind == "backend" else kind)
+    if kind == "backend" and size() > 1:
+        return group, TorchTransport(dist.new_group(backend="gloo"), kind, group.watch)
+    return group, group.transport
+
+
+@on(1, 2, 3)
+def test_contract_of_all_to_all(kind):
+    group, transport = open_transport(kind)
+
+    def piece(sender, receiver):
+        """Of uneven sizes, some empty, and none contiguous."""
+        rows = (2 * sender + receiver) % 3
+        return values(10 * sender + receiver, rows * 5).view(5, rows).T
+
+    outputs = [torch.empty(5, len(piece(r, rank()))).T for r in range(size())]
+    transport.all_to_all(outputs, [piece(rank(), r) for r in range(size())])()
+    assert_close(outputs, [piece(r, rank()) for r in range(size())], 0)
+    group.close()
+
+
+@on(1, 2, 3)
+def test_contract_of_a_gather_that_is_filled_later(kind):
+    group, transport = open_transport(kind)
+    sizes = [3 + r for r in range(size())]
+    flat = transport.empty(sum(sizes), torch.float64, CPU).zero_()
+    wait = transport.all_gather_later(flat, sizes)
+    flat.split(sizes)[rank()].fill_(rank() + 1)
+    wait()
+    assert flat.tolist() == [r + 1 for r in range(size()) for _ in range(sizes[r])]
+    assert (transport.bytes_sent > 0) == (size() > 1)
+    group.close()
+
+
 @on(2, 3)
-def test_collectives(transport):
-    team = cpu_team(transport)
-    assert team.data.name == {"auto": "shared memory", "torch": "gloo"}[transport]
+def test_contract_of_collectives_in_place(kind):
+    group, transport = open_transport(kind)
     for numel, dtype in [
         (0, torch.float32),
         (1, torch.bfloat16),
         (7, torch.int32),
         (2_300_001, torch.float64),
     ]:
-        for tensor in (team.data.empty(numel, dtype, CPU), torch.empty(numel, dtype=dtype)):
-            team.data.all_reduce(tensor.copy_(values(rank(), numel, dtype)))()
+        for tensor in (transport.empty(numel, dtype, CPU), torch.empty(numel, dtype=dtype)):
+            transport.all_reduce(tensor.copy_(values(rank(), numel, dtype)))()
             assert torch.equal(tensor, sum(values(r, numel, dtype) for r in range(size())))
             sizes = layout.split_sizes(numel, size())[::-1]
-            team.data.all_gather(tensor.fill_(rank()), sizes)()
+            transport.all_gather(tensor.fill_(rank()), sizes)()
             assert torch.equal(tensor.long(), torch.arange(size()).repeat_interleave(torch.tensor(sizes)))
-            team.data.broadcast(tensor.copy_(values(rank(), numel, dtype)), 1)()
+            transport.broadcast(tensor.copy_(values(rank(), numel, dtype)), 1)()
             assert torch.equal(tensor, values(1, numel, dtype))
     messages = {r: bytes([r]) * (3_000_000 * r) for r in range(size())}
-    assert team.exchange("test", messages[rank()]) == messages
-    team.close()
+    assert group.all_gather_object(Call(Op.GATHER), messages[rank()]) == messages
+    group.close()
 
 
 @on(3)
+@every_transport
 def test_many_collectives_in_flight_give_the_same_bits(transport):
-    team = cpu_team(transport)
-    parts = team.data.empty(600 * 10, torch.float32, CPU).copy_(torch.randn(6000, generator=seeded(rank())))
-    for wait in [team.data.all_reduce(part) for part in parts.split(10)]:
+    group = cpu_group(transport)
+    parts = group.transport.empty(600 * 10, torch.float32, CPU).copy_(
+        torch.randn(6000, generator=seeded(rank()))
+    )
+    for wait in [group.transport.all_reduce(part) for part in parts.split(10)]:
         wait()
     assert_close(parts, sum(torch.randn(6000, generator=seeded(r)).float() for r in range(3)), 1e-5)
     assert_replicas_equal(parts)
-    team.close()
+    group.close()
 
 
 @on(2, 3)
 def test_a_sum_has_the_same_bits_whoever_lags():
-    team = cpu_team("auto")
-    parts = team.data.empty(4 * 1001, torch.float32, CPU).view(4, -1)
+    group = cpu_group("auto")
+    parts = group.transport.empty(4 * 1001, torch.float32, CPU).view(4, -1)
     given = [torch.randn(parts.shape, generator=seeded(r)).float() for r in range(size())]
     for part in parts.copy_(given[rank()]):
-        team.data.all_reduce(part)()
+        group.transport.all_reduce(part)()
     expected = parts.clone()
     assert_close(expected, sum(given), 1e-5)
     for late in range(size()):
         parts.copy_(given[rank()])
         if rank() == late:
             dist.barrier()
-        waits = [team.data.all_reduce(part) for part in parts]
+        waits = [group.transport.all_reduce(part) for part in parts]
         if rank() != late:
             dist.barrier()
         for wait in waits:
             wait()
         assert torch.equal(parts, expected)
-    team.close()
+    group.close()
 
 
 @on(2)
 def test_shared_memory_has_no_name_and_refuses_unequal_sizes():
     before = set(os.listdir("/dev/shm"))
-    team = cpu_team("auto")
-    tensor = team.data.empty(100, torch.float32, CPU)
+    group = cpu_group("auto")
+    tensor = group.transport.empty(100, torch.float32, CPU)
     assert not lasting_shared_files(before)
     with pytest.raises(abreast.AbreastError, match="different sizes"):
-        team.data.all_reduce(tensor[: 50 + rank()])()
-    team.close()
+        group.transport.all_reduce(tensor[: 50 + rank()])()
+    group.close()
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.sampled_from("ab"))), st.integers(1, 100))

@@ -42,8 +42,8 @@ def both(script):
 
     results = []
     for library in (accelerate, compat):
-        AcceleratorState._reset_state(True)
-        GradientState._reset_state()
+        AcceleratorState._reset_state(True)  # noqa: SLF001
+        GradientState._reset_state()  # noqa: SLF001
         library.utils.set_seed(3)
         results.append(script(library))
     torch.set_num_threads(1)
@@ -166,9 +166,18 @@ def test_every_hook_with_every_wrapper(hook, wrapper):
     )
     model = Accelerator(cpu=on_cpu(), kwargs_handlers=[handler]).prepare(layer())
     expected = gradient(DistributedDataParallel(layer().to(device())))
-    errors = [(gradient(model) - expected).norm() / expected.norm() for _ in range(3)]
+    results = [gradient(model) for _ in range(3)]
+    errors = [((result - expected).norm() / expected.norm()).item() for result in results]
     assert max(errors[:2]) < (1e-2 if "bf16" in (hook, wrapper) else 1e-3)
     assert errors[2] > (0.3 if low_rank else 1e-5 if hook != "no" else -1)
+    if low_rank:
+        # PowerSGD projects the mean onto a subspace, so the result and its error are at right angles.
+        assert errors[2] < 1
+        assert errors[2] ** 2 + (results[2].norm() / expected.norm()).item() ** 2 == pytest.approx(
+            1, abs=0.02
+        )
+    else:
+        assert errors[2] < (1e-2 if "bf16" in (hook, wrapper) else 1e-3)
     assert_replicas_equal(gradient(model))
 
 

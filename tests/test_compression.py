@@ -13,7 +13,7 @@ from common import (
     size,
     snapshot,
 )
-from pool import on
+from pool import every_transport, on
 from torch import nn
 
 import abreast
@@ -101,6 +101,7 @@ def compressors():
 
 @on(3)
 @pytest.mark.parametrize("compression", list(compressors()), ids=str)
+@every_transport
 def test_sent_plus_residual_is_what_was_put_in(transport, compression):
     shapes = [(40, 20), (33, 5, 7), (50, 50), (), (2, 3), (17,), (0, 4)]
     state = torch.get_rng_state()
@@ -170,6 +171,7 @@ def test_powersgd_gives_one_result_on_any_worker_count():
 
 @on(2)
 @pytest.mark.parametrize(("compression", "ratio"), [(None, 1), ("fp16", 1.97), ("bf16", 2), ("int8", 3.88)])
+@every_transport
 def test_stats(transport, compression, ratio):
     with abreast.Run(compression=compression, transport=transport) as run:
         model = run.prepare(nn.Linear(512, 512, bias=False).float())

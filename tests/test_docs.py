@@ -1,4 +1,4 @@
-"""The code in the README and the docs runs, and their links lead somewhere."""
+"""The code in the README and the docs does what it says, and their links lead somewhere."""
 
 import contextlib
 import inspect
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from common import ROOT, device, mlp, samples
+import torch.nn.functional as F
+from common import ROOT, assert_close, device, everyone, mlp, samples, snapshot
 from pool import call
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -24,33 +25,129 @@ def blocks():
         for number, (alone, kind, code) in enumerate(found):
             if kind == "diff":
                 code = "\n".join(line[1:] for line in code.splitlines() if not line.startswith("-"))
-            yield pytest.param(code, bool(alone), id=f"{page.stem}-{number}")
+            yield pytest.param(f"{page.stem}-{number}", code, bool(alone), id=f"{page.stem}-{number}")
 
 
-def execute(code, folder):
+def given(batch_size=12):
+    """What the pages take for granted."""
     model, inputs = mlp(), samples().tensors[0]
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    names = {
-        "abreast": abreast,
-        "torch": torch,
-        "F": torch.nn.functional,
-        "DataLoader": DataLoader,
-        "Path": Path,
-    }
-    names |= {
-        "model": model,
-        "optimizer": optimizer,
-        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2),
-    }
-    names |= {"loader": DataLoader(TensorDataset(inputs, (inputs[:, 0] > 0).long()), 12), "device": device()}
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    loader = DataLoader(TensorDataset(inputs, (inputs[:, 0] > 0).long()), batch_size)
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+
+
+def plain(epochs=1, *, batch_size=12, clip=None, schedule=False, tolerance=1e-9):
+    """A check that the model ends where the plain loop with these settings does."""
+
+    def check(names):
+        model, optimizer, scheduler, loader = given(batch_size).values()
+        for _ in range(epochs):
+            for x, y in loader:
+                F.cross_entropy(model(x), y).backward()
+                if clip:
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+                optimizer.step()
+                optimizer.zero_grad()
+                if schedule:
+                    scheduler.step()
+        assert_close(snapshot(getattr(names["model"], "module", names["model"])), snapshot(model), tolerance)
+
+    return check
+
+
+def as_under_accelerate(names):
+    import accelerate
+
+    accelerate.state.AcceleratorState._reset_state(True)  # noqa: SLF001
+    accelerate.state.GradientState._reset_state()  # noqa: SLF001
+    accelerator = accelerate.Accelerator(cpu=device().type == "cpu", gradient_accumulation_steps=2)
+    model, optimizer, scheduler, loader = accelerator.prepare(*given().values())
+    for x, y in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(F.cross_entropy(model(x), y))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    torch.set_num_threads(1)
+    assert_close(snapshot(names["model"]), snapshot(model))
+
+
+def scores_every_sample_once(names):
+    model, _, _, loader = given().values()
+    assert names["correct"].tolist() == torch.cat([model(x).argmax(1) == y for x, y in loader]).tolist()
+
+
+def trains_the_llama_as_one_process_would(names):
+    torch.manual_seed(0)
+    model = type(names["model"])(type(names["model"].config)(vocab_size=100, **names["sizes"]))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in DataLoader(names["rows"], 2):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(snapshot(names["model"]), snapshot(model), 1e-4)  # transformers computes in float32
+
+
+def sums_along_the_whole_sequence(names):
+    assert torch.cat(everyone(names["tokens"].cpu()), 1)[0, :, 0].tolist() == [1, 2, 3, 4, 5, 6, 7]
+
+
+def sends_signs(names):
+    model = names["run"].prepare(names["model"])
+    names["run"].backward(-5 * model[0].bias.sum())
+    assert model[0].bias.grad.tolist() == [-2e-3] * 8
+
+
+def makes_the_cache(names):
+    assert Path("cache").is_dir()
+
+
+def imports_ours(names):
+    assert names["Accelerator"] is abreast.compat.Accelerator
+
+
+def asserts_for_itself(names):
+    assert callable(names["train"])
+
+
+CHECKS = {
+    "README-0": plain(3),
+    "README-1": plain(3),
+    "README-2": imports_ours,
+    "accelerate-0": as_under_accelerate,
+    "checkpoints-0": plain(3),
+    "checkpoints-1": plain(0),
+    "compression-0": plain(tolerance=2e-3),
+    "compression-1": sends_signs,
+    "compression-2": plain(0),
+    "data-0": plain(batch_size=24, schedule=True),
+    "data-1": scores_every_sample_once,
+    "launching-0": asserts_for_itself,
+    "launching-1": makes_the_cache,
+    "moving-0": plain(),
+    "sequences-0": trains_the_llama_as_one_process_would,
+    "sequences-1": sums_along_the_whole_sequence,
+    "training-0": plain(clip=1.0),
+    "training-1": plain(),
+}
+
+
+def execute(name, code, folder):
+    names = {"abreast": abreast, "torch": torch, "F": F, "DataLoader": DataLoader, "Path": Path}
+    names |= given() | {"device": device()}
+    torch.manual_seed(0)
     with contextlib.chdir(folder):
         exec(code, names)
-    return all(parameter.isfinite().all() for parameter in model.parameters())
+        CHECKS[name](names)
 
 
-@pytest.mark.parametrize(("code", "alone"), list(blocks()))
-def test_code_runs(code, alone, tmp_path):
-    assert execute(code, tmp_path) if alone else all(call(2, execute, code, tmp_path))
+@pytest.mark.parametrize(("name", "code", "alone"), list(blocks()))
+def test_code_does_what_it_says(name, code, alone, tmp_path):
+    if alone:
+        execute(name, code, tmp_path)
+    else:
+        call(2, execute, name, code, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -14,7 +14,7 @@ from common import (
     shuffled,
     snapshot,
 )
-from pool import on
+from pool import every_transport, on
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -59,6 +59,7 @@ def test_token_weights_clipping_and_schedule(transport, micro, shard):
 
 @on(2, 3)
 @pytest.mark.parametrize("bare", [False, True])
+@every_transport
 def test_49_samples_in_batches_of_12(transport, bare):
     def train(run):
         model = mlp()
@@ -74,6 +75,7 @@ def test_49_samples_in_batches_of_12(transport, bare):
 
 
 @on(2, 3)
+@every_transport
 def test_many_buckets(transport):
     def train(run):
         torch.manual_seed(0)

@@ -23,7 +23,7 @@ from common import (
     size,
     snapshot,
 )
-from pool import on
+from pool import every_transport, on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -129,6 +129,7 @@ def test_tied_and_recomputed(transport, reentrant, bare):
 
 
 @on(2)
+@every_transport
 def test_gradient_that_comes_after_its_bucket_left(transport):
     def train(run):
         torch.manual_seed(0)
@@ -231,6 +232,7 @@ class Odd(nn.Module):
 
 @on(1, 3)
 @pytest.mark.parametrize("shard", [False, True])
+@every_transport
 def test_odd_parameters(transport, shard):
     def train(run):
         model = Odd()
@@ -258,7 +260,7 @@ def test_sparse_rows_that_all_workers_share_keep_replicas_equal(momentum):
         table, optimizer, rows = run.prepare(table, torch.optim.SGD(table.parameters(), 9, momentum), rows)
         for batch in rows:
             run.backward(table(batch).sin().mean())
-            assert isinstance(run, Plain) or table.weight.grad._nnz() == 50
+            assert isinstance(run, Plain) or table.weight.grad._nnz() == 50  # noqa: SLF001
             optimizer.step()
             optimizer.zero_grad()
         assert not torch.are_deterministic_algorithms_enabled()
@@ -329,6 +331,7 @@ def test_skipping_filler_micro_batches(transport):
 
 
 @on(2)
+@every_transport
 def test_skipping_a_backward_is_an_error(transport):
     with abreast.Run(transport=transport) as run:
         model, loader = run.prepare(mlp(), shuffled())

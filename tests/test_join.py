@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from common import Stream, assert_close, assert_replicas_equal, mlp, mse, rank, samples, size, snapshot
-from pool import on
+from pool import every_transport, on
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
@@ -64,6 +64,7 @@ def test_streams_of_unequal_length(transport, how, shard):
 
 
 @on(2)
+@every_transport
 def test_three_samples_with_a_bare_backward(transport):
     with abreast.Run(transport=transport) as run:
         model = nn.Linear(1, 1, bias=False)
@@ -99,6 +100,7 @@ def test_sitting_out_in_the_middle_of_an_epoch_with_unprepared_scheduler():
 
 @on(3)
 @pytest.mark.parametrize("compression", [None, "int8", "powersgd"])
+@every_transport
 def test_running_dry_inside_a_window_with_compression(transport, compression):
     """Exact tails and join must give one and the same run."""
 

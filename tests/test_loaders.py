@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from common import Stream, everyone, mlp, mse, rank, same_as_plain, samples, seeded, shuffled, size
-from pool import call, on
+from pool import call, every_transport, on
 from torch.utils import data
 from torch.utils.data import DataLoader
 
@@ -277,6 +277,7 @@ class Broken(data.Dataset):
 
 
 @on(2)
+@every_transport
 def test_error_in_one_workers_data_reaches_all(transport):
     with abreast.Run(transport=transport) as run:
         with pytest.raises(KeyError if run.rank else abreast.AbreastError, match="sample 7 is unreadable"):

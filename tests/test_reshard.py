@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from common import assert_close, device, rank, seeded, size
-from pool import on
+from pool import every_transport, on
 
 import abreast
 
@@ -25,6 +25,7 @@ def check_reshard(layer, shape, split_axis, concat_axis, dtype=torch.float64):
 
 
 @on(1, 2, 3, 4)
+@every_transport
 def test_any_two_axes(transport):
     with abreast.Run(sequence_parallel=size(), transport=transport) as run:
         layer = abreast.ReshardLayer(run.sequence_group)

@@ -125,14 +125,16 @@ STOPS = {"bottom": (1, 7, 8, 10), "top": (0, 5, 7, 9), "after break": (6, 10), "
 @pytest.mark.parametrize("where", STOPS)
 @pytest.mark.parametrize("name", SOURCES)
 def test_bit_identical_with_dropout(tmp_path, name, where):
-    if (name, where) == ("augmented", "top"):
-        name = "seeded"  # a batch that is loaded again, in the loop's own process, is augmented afresh
     expected, order = leg(None, {}, SOURCES[name], dropout=0.3)
     seen = []
     for stop in (*STOPS[where], None):
         weights, part = leg(tmp_path, {}, SOURCES[name], dropout=0.3, stop=stop, where=where)
         seen += part
     assert seen == order
+    if (name, where) == ("augmented", "top"):
+        # As documented, the batch that is loaded again is augmented afresh. The run is still repeatable.
+        for stop in (*STOPS[where], None):
+            expected, _ = leg(tmp_path / "again", {}, SOURCES[name], dropout=0.3, stop=stop, where=where)
     assert_close(weights, expected, 0)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from common import Plain, assert_close, everyone, mlp, mse, same_as_plain, shuffled, snapshot
-from pool import on
+from pool import every_transport, on
 from torch import nn
 
 import abreast
@@ -56,6 +56,7 @@ def test_optimizers_with_a_checkpoint_in_between(transport, name, tmp_path):
 
 
 @on(3)
+@every_transport
 def test_code_between_steps_sees_and_edits_the_whole(transport):
     def train(run):
         model = mlp(20)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from common import everyone, mlp, mse, shuffled
-from pool import on
+from pool import every_transport, on
 
 import abreast
 from abreast.errors import MismatchError, StallError
@@ -17,6 +17,7 @@ def dawdle(seconds):
 
 
 @on(3)
+@every_transport
 def test_the_stalled_worker_is_named_with_its_stack(transport):
     warnings, handler = [], logging.Handler()
     handler.emit = lambda record: warnings.append(record.getMessage())
@@ -37,6 +38,7 @@ def test_the_stalled_worker_is_named_with_its_stack(transport):
 
 @on(2)
 @pytest.mark.parametrize("other", ["backward", "mean", "step"])
+@every_transport
 def test_different_calls_are_named_with_their_lines(transport, other):
     import torch
 
@@ -60,6 +62,7 @@ def test_different_calls_are_named_with_their_lines(transport, other):
 
 
 @on(2)
+@every_transport
 def test_main_first_outlasts_the_timeout(transport, tmp_path):
     with abreast.Run(transport=transport, timeout=1.5) as run:
         with run.main_first():
@@ -74,6 +77,7 @@ def test_main_first_outlasts_the_timeout(transport, tmp_path):
 
 @on(1, 3)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@every_transport
 def test_should_stop_turns_true_at_one_update(transport, number):
     with abreast.Run(transport=transport) as run:
         model, loader = run.prepare(mlp(), shuffled())

@@ -1,8 +1,8 @@
 """Distributed PyTorch training that gives the result one process would give."""
 
 from abreast.compression import PowerSGD
+from abreast.data_parallel import DataParallel
 from abreast.errors import AbreastError
-from abreast.grads.data_parallel import DataParallel
 from abreast.launcher.function import launch
 from abreast.run import Run
 from abreast.sequence.attention import sequence_attention

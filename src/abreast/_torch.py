@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 foreach_copy_ = torch._foreach_copy_
@@ -22,16 +24,27 @@ _ONEDNN_ELEMENTS = 1 << 17  # below this, setting a product up costs more than i
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Python 1 would be converted for every tensor
 
 
-def default_store() -> Any:
+def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
-def private_gloo(store: Any, rank: int, size: int) -> Any:
+def connect_to_store(prefix: str) -> Any:
+    """A new connection to the job's store. torch's stubs know neither `clone` nor that values are bytes."""
+    return dist.PrefixStore(prefix, default_store().clone())  # type: ignore[attr-defined]
+
+
+def device_mesh(device: torch.device, axes: dict[str, int]) -> DeviceMesh:
+    """All workers as a mesh with axes of these sizes, of which one may be -1. It makes no process groups."""
+    ranks = torch.arange(dist.get_world_size(), device="cpu").view(*axes.values())
+    return DeviceMesh(device.type, ranks, mesh_dim_names=tuple(axes), _init_backend=False)
+
+
+def private_gloo(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
     """A gloo group outside torch's registry: only its members make it, and it goes when dropped.
 
     It practically never times out, because the watchdog does that and can say why.
     """
-    return dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))  # type: ignore[attr-defined, return-value]
 
 
 def backward(loss: torch.Tensor, scale: float, retain_graph: bool) -> None:
@@ -136,16 +149,16 @@ def _onednn_level() -> str | None:
     return torch.backends.cpu.get_cpu_capability()
 
 
-def note_step_called(optimizer: Any) -> None:
+def note_step_called(optimizer: Optimizer) -> None:
     """Tell schedulers that `step` was called, so that they do not warn about a skipped update."""
-    optimizer._opt_called = True
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def is_stock_step(optimizer: Any, step: Callable[..., Any]) -> bool:
+def is_stock_step(optimizer: Optimizer, step: Callable[..., Any]) -> bool:
     """Whether `step` is torch's own, with nothing around it but what a scheduler adds."""
     inner = getattr(step, "__wrapped__", step) if hasattr(step, "_wrapped_by_lr_sched") else step
     if getattr(inner, "__func__", inner) is not type(optimizer).step:
@@ -160,7 +173,7 @@ def _is_torchs(function: Any) -> bool:
     return module.startswith(("torch.optim.", "torch.utils."))
 
 
-def has_step_hooks(optimizer: Any) -> bool:
+def has_step_hooks(optimizer: Optimizer) -> bool:
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(own or _optimizers._global_optimizer_pre_hooks or _optimizers._global_optimizer_post_hooks)
 
@@ -188,7 +201,7 @@ def fused_adam_(group: dict[str, Any], weights: list[Any], gradients: list[Any],
         )
 
 
-def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+def without_hooks(optimizer: Optimizer, step: Callable[..., Any]) -> Callable[..., Any]:
     """`step`, the optimizer's own, such that it runs none of torch's step hooks."""
     if is_stock_step(optimizer, step):
         # The layer that runs the hooks also opens a profiler range, which costs a small model dearly.
@@ -196,7 +209,8 @@ def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any
 
     def muted(**options: Any) -> Any:
         hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-        optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = OrderedDict()
+        optimizer._optimizer_step_pre_hooks = OrderedDict()
+        optimizer._optimizer_step_post_hooks = OrderedDict()
         try:
             return step(**options)
         finally:
@@ -205,36 +219,55 @@ def without_hooks(optimizer: Any, step: Callable[..., Any]) -> Callable[..., Any
     return muted
 
 
-def _bare_step(optimizer: Any, **options: Any) -> Any:
-    step = type(optimizer).step.__wrapped__
+def _bare_step(optimizer: Optimizer, **options: Any) -> Any:
+    step = type(optimizer).step.__wrapped__  # type: ignore[attr-defined]
     if not is_profiling():
         return step(optimizer, **options)
     with torch.autograd.profiler.record_function(f"Optimizer.step#{type(optimizer).__name__}.step"):
         return step(optimizer, **options)
 
 
-def lean_zero_grad(optimizer: Any) -> None:
-    """Spare the stock `zero_grad` its profiler range, which costs more than its work, unless one is read."""
-    stock = torch.optim.Optimizer.zero_grad
-    if type(optimizer).zero_grad is not stock or "zero_grad" in vars(optimizer):
-        return
+def lean_zero_grad(optimizer: Optimizer) -> types.MethodType | None:
+    """The stock `zero_grad` without its profiler range, which costs more than its work, unless one is read.
 
-    def zero_grad(self: torch.optim.Optimizer, set_to_none: bool = True) -> None:
+    None for an optimizer that has a `zero_grad` of its own.
+    """
+    stock = Optimizer.zero_grad
+    if type(optimizer).zero_grad is not stock or "zero_grad" in vars(optimizer):
+        return None
+
+    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
         if not set_to_none or is_profiling():
             return stock(self, set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
 
-    optimizer.zero_grad = types.MethodType(zero_grad, optimizer)
+    return types.MethodType(zero_grad, optimizer)
 
 
-def run_step_hooks(optimizer: Any, step: Callable[..., Any], after: bool) -> None:
+def unpatch_under_scheduler(optimizer: Optimizer, patch: Callable[..., Any]) -> None:
+    """If a scheduler has wrapped our `patch` of `step`, give it the class's own `step` to wrap instead."""
+    wrapper = optimizer.step
+    if getattr(wrapper, "__wrapped__", None) is not patch or not hasattr(wrapper, "_wrapped_by_lr_sched"):
+        return
+    stock = type(optimizer).step
+
+    @functools.wraps(stock)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        note_step_called(optimizer)
+        return stock(optimizer, *args, **kwargs)
+
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    optimizer.step = step  # type: ignore[method-assign]
+
+
+def run_step_hooks(optimizer: Optimizer, step: Callable[..., Any], after: bool) -> None:
     """Run the hooks that `step`, a result of `without_hooks`, leaves out."""
     own = optimizer._optimizer_step_post_hooks if after else optimizer._optimizer_step_pre_hooks
     shared = _optimizers._global_optimizer_post_hooks if after else _optimizers._global_optimizer_pre_hooks
     for hook in [*own.values(), *(shared.values() if isinstance(step, functools.partial) else ())]:
-        hook(optimizer, (optimizer,), {})
+        hook(optimizer, (optimizer,), {})  # type: ignore[operator]
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -247,7 +280,7 @@ def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
-def show_dataset_to_loader_worker(dataset: Any) -> None:
+def show_dataset_to_loader_worker(dataset: object) -> None:
     """Make `get_worker_info().dataset` the user's data set, and not our wrapper around it."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 

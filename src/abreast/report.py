@@ -7,12 +7,16 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from abreast.nested import map_leaves
+from abreast.step.observers import Observer
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
-class Log:
+class Log(Observer):
     """Appends to `metrics.jsonl`. Nothing is created before the first write."""
 
     def __init__(self, folder: str | os.PathLike[str], tensorboard: bool) -> None:
@@ -20,13 +24,13 @@ class Log:
             raise ImportError("tensorboard=True needs TensorBoard; install it with `pip install tensorboard`")
         self._folder = Path(folder).expanduser()
         self._tensorboard = tensorboard
-        self._writer: Any = None
+        self._writer: SummaryWriter | None = None
 
     @staticmethod
     def has_tensorboard() -> bool:
         return importlib.util.find_spec("tensorboard") is not None
 
-    def write(self, values: dict[str, Any], step: int | None) -> None:
+    def on_log(self, values: Mapping[str, object], step: int | None) -> None:
         record = map_leaves(_for_json, {"step": step, "time": round(time.time(), 3), **values})
         self._folder.mkdir(parents=True, exist_ok=True)
         with open(self._folder / "metrics.jsonl", "a", encoding="utf-8") as file:
@@ -64,7 +68,7 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _for_json(leaf: Any) -> Any:
+def _for_json(leaf: object) -> object:
     """JSON has no NaN or infinity; they become text."""
     if isinstance(leaf, list):
         return [_for_json(item) for item in leaf]

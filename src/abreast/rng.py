@@ -18,7 +18,7 @@ def derive(*parts: object) -> int:
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
-    # Python and NumPy would give one and the same stream from this seed, so each gets its own bits.
+    # Python and NumPy would give one and the same numbers from this seed, so each gets its own bits.
     random.seed(seed)
     np.random.seed(seed >> 31)
     torch.default_generator.manual_seed(seed)
@@ -41,8 +41,8 @@ def set_state(state: State, device: torch.device = CPU) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-class Stream:
-    """A random stream that stands in for the CPU's global generators inside each `with` block."""
+class Generators:
+    """A state of their own, which stands in for the CPU's global generators inside each `with` block."""
 
     def __init__(self, seed: int = 0, state: State | None = None) -> None:
         self._seed: int | None = seed if state is None else None
@@ -57,7 +57,7 @@ class Stream:
             return None
         return {"python": self._python, "torch": self._torch, "numpy": self._numpy.state}
 
-    def reseeded(self, seed: int) -> "Stream":
+    def reseeded(self, seed: int) -> "Generators":
         self._seed = seed
         return self
 

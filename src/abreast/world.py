@@ -11,11 +11,11 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from abreast.comm.watchdog import start_watchdog
 from abreast.errors import AbreastError
 
 _MIN_STARTUP_SECONDS = 300
@@ -28,6 +28,11 @@ class World:
     size: int
     local_rank: int
     device: torch.device
+
+    @property
+    def process_group(self) -> dist.ProcessGroup | None:
+        """That of all workers, or None for a worker alone."""
+        return dist.group.WORLD if self.size > 1 else None
 
 
 def join_world(device: str | torch.device | None, timeout: float) -> World:
@@ -50,6 +55,8 @@ def join_world(device: str | torch.device | None, timeout: float) -> World:
     )
     if launched and not dist.is_initialized():
         _make_group(rank, size, chosen, timeout)
+    if size > 1:
+        start_watchdog()
     return World(rank, size, local_rank, chosen)
 
 
@@ -159,7 +166,7 @@ def _make_group(rank: int, size: int, device: torch.device, timeout: float) -> N
     atexit.register(_leave_group, os.getpid())
 
 
-def _fresh_prefix(store: Any, rank: int, size: int, seconds: float) -> str:
+def _fresh_prefix(store: dist.Store, rank: int, size: int, seconds: float) -> str:
     """Agree on unused keys. After a restart the store still holds the addresses of dead workers."""
     nonce = secrets.token_hex(8)
     if rank:

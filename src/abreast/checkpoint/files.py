@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from abreast.checkpoint.tree import Deferred, Tensors
-from abreast.comm.base import as_bytes
+from abreast.comm.transport import as_bytes
 from abreast.errors import CheckpointError
 
 _CHUNK = 1 << 23

@@ -6,19 +6,20 @@ from typing import Any
 import torch
 
 from abreast.checkpoint.tree import Deferred
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError
 from abreast.nested import map_leaves, map_tensors
+from abreast.optim.prepared import PreparedOptimizer
 from abreast.optim.sharded import Shard
-from abreast.optim.updates import Prepared
-
-Names = dict[int, str]  # by the id of the parameter
+from abreast.parameters import ParameterTable
 
 
-def collect(entry: Prepared, names: Names, team: Team) -> dict[str, Any]:
-    optimizer = entry.optimizer
-    members = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
-    if entry.sharded is None:
+def collect(prepared: PreparedOptimizer, table: ParameterTable, workers: WorkerGroup) -> dict[str, Any]:
+    optimizer = prepared.optimizer
+    members = [
+        [table.name_of(parameter) for parameter in group["params"]] for group in optimizer.param_groups
+    ]
+    if prepared.sharded is None:
         # Through state_dict, which a subclass may extend. It numbers the parameters in order.
         saved = dict(optimizer.state_dict())
         in_order = [name for group in members for name in group]
@@ -28,7 +29,7 @@ def collect(entry: Prepared, names: Names, team: Team) -> dict[str, Any]:
         }
     else:
         saved, groups = {}, optimizer.param_groups
-        state = _gather(optimizer, list(entry.sharded.shards.values()), names, team)
+        state = _gather(optimizer, list(prepared.sharded.shards.values()), table, workers)
     return {
         "class": type(optimizer).__name__,
         "groups": [{**group, "params": own} for group, own in zip(groups, members, strict=True)],
@@ -37,8 +38,8 @@ def collect(entry: Prepared, names: Names, team: Team) -> dict[str, Any]:
     }
 
 
-def check(entry: Prepared, names: Names, saved: dict[str, Any]) -> None:
-    optimizer = entry.optimizer
+def check(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, Any]) -> None:
+    optimizer = prepared.optimizer
     if saved["class"] != type(optimizer).__name__:
         raise CheckpointError(
             f"its optimizer is {saved['class']}, and this run's is {type(optimizer).__name__}"
@@ -49,13 +50,15 @@ def check(entry: Prepared, names: Names, saved: dict[str, Any]) -> None:
             f"{len(optimizer.param_groups)}"
         )
     for number, (group, old) in enumerate(zip(optimizer.param_groups, saved["groups"], strict=True)):
-        if odd := {names[id(parameter)] for parameter in group["params"]} ^ set(old["params"]):
+        if odd := {table.name_of(parameter) for parameter in group["params"]} ^ set(old["params"]):
             raise CheckpointError(f"{min(odd)} is in parameter group {number} of only one of the optimizers")
 
 
-def restore(entry: Prepared, names: Names, saved: dict[str, Any]) -> None:
-    optimizer = entry.optimizer
-    members = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, Any]) -> None:
+    optimizer = prepared.optimizer
+    members = [
+        [table.name_of(parameter) for parameter in group["params"]] for group in optimizer.param_groups
+    ]
     numbers = {name: number for number, name in enumerate(name for group in members for name in group)}
     groups = [
         {**old, "params": [numbers[name] for name in own]}
@@ -80,7 +83,7 @@ def _own_copy(parameter: Any, value: torch.Tensor) -> torch.Tensor:
 
 
 def _gather(
-    optimizer: torch.optim.Optimizer, shards: list[Shard], names: Names, team: Team
+    optimizer: torch.optim.Optimizer, shards: list[Shard], table: ParameterTable, workers: WorkerGroup
 ) -> dict[str, Any]:
     """Small values travel at once. Each large tensor is fetched when it is written."""
     local: list[torch.Tensor] = []
@@ -91,8 +94,10 @@ def _gather(
         local.append(tensor)
         return _Held(len(local) - 1, tensor.dtype, tuple(tensor.shape))
 
-    own = {names[id(s.parameter)]: map_tensors(outline, optimizer.state.get(s.parameter, {})) for s in shards}
-    outlines = team.exchange("save (optimizer)", own)
+    own = {
+        table.name_of(s.parameter): map_tensors(outline, optimizer.state.get(s.parameter, {})) for s in shards
+    }
+    outlines = workers.all_gather_object(Call(Op.SAVE, "optimizer"), own)
 
     def defer(shard: Shard, held: dict[int, Any]) -> Any:
         first = held[min(held)]
@@ -101,21 +106,23 @@ def _gather(
         shape = first.shape if len(held) == 1 else tuple(shard.parameter.shape)
 
         def fetch() -> torch.Tensor:
-            sizes = [torch.Size(held[rank].shape).numel() if rank in held else 0 for rank in range(team.size)]
-            sizes = [size * (team.rank == 0) for size in sizes]
-            whole = torch.empty(sum(sizes), dtype=first.dtype, device=team.device)
-            outgoing = [whole[:0]] * team.size
-            if team.rank in held:
-                outgoing[0] = local[held[team.rank].number].reshape(-1).to(team.device)
-            team.data.all_to_all(whole.split(sizes), outgoing)()
-            cut = len(held) > 1 and team.rank == 0
-            return whole.as_strided(shape, shard.home.stride()) if cut else whole
+            sizes = [
+                torch.Size(held[rank].shape).numel() if rank in held else 0 for rank in range(workers.size)
+            ]
+            sizes = [size * (workers.rank == 0) for size in sizes]
+            whole = torch.empty(sum(sizes), dtype=first.dtype, device=workers.device)
+            outgoing = [whole[:0]] * workers.size
+            if workers.rank in held:
+                outgoing[0] = local[held[workers.rank].number].reshape(-1).to(workers.device)
+            workers.transport.all_to_all(whole.split(sizes), outgoing)()
+            cut = len(held) > 1 and workers.rank == 0
+            return whole.as_strided(shape, shard.place.stride()) if cut else whole
 
         return Deferred(first.dtype, shape, fetch)
 
     state = {}
     for shard in shards:
-        name = names[id(shard.parameter)]
+        name = table.name_of(shard.parameter)
         parts = {rank: outlines[rank][name] for rank in shard.spans}
         owner = min(parts)
         if len(parts) == 1:

@@ -1,10 +1,10 @@
-"""Nested state as JSON plus named tensors. Nothing here can run code when it is read."""
+"""Nested state as JSON plus named tensors. `format1.py` reads it back."""
 
 import base64
 import collections
 import math
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Deferred:
 Tensors = dict[str, torch.Tensor | Deferred]
 
 
-def encode(value: Any, path: str, tensors: Tensors) -> Any:
+def encode(value: object, path: str, tensors: Tensors) -> Any:
     """JSON for a value. Its tensors are added to `tensors`, named after their place in it."""
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
@@ -76,31 +76,3 @@ def encode(value: Any, path: str, tensors: Tensors) -> Any:
         f"cannot save {path}: it is a {type(value).__name__}, and checkpoints hold no pickles; "
         "have state_dict return tensors, arrays, numbers, strings and containers of those"
     )
-
-
-def decode(node: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
-    if isinstance(node, list):
-        return [decode(item, tensor) for item in node]
-    if not isinstance(node, dict):
-        return node
-    tag = next(iter(node), "")
-    if not tag.startswith("$"):
-        return {key: decode(item, tensor) for key, item in node.items()}
-    readers: dict[str, Callable[[Any], Any]] = {
-        "tensor": tensor,
-        "array": lambda content: content.numpy().copy(),
-        "scalar": lambda content: content.numpy()[()],
-        "sparse": lambda content: torch.sparse_coo_tensor(*content, check_invariants=True),
-        "complex": lambda pairs: torch.view_as_complex(pairs.clone()),  # the file aligns only halves
-        "float": float,
-        "deque": lambda content: collections.deque(*content),
-        "bytes": base64.b64decode,
-        "range": lambda content: range(*content),
-        "dtype": lambda name: {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}[
-            f"torch.{name}"
-        ],
-        "path": Path,
-        **_COLLECTIONS,
-    }
-    content = decode(node[tag], tensor)
-    return _MAPPINGS[tag[1:]](dict(content)) if tag[1:] in _MAPPINGS else readers[tag[1:]](content)

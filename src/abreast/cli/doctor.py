@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 import abreast
+from abreast.comm import WorkerGroup
 from abreast.launcher import job
 from abreast.launcher.arguments import fail
 
@@ -53,9 +54,10 @@ def _examine(parameters: float, step_ms: float) -> None:
     if run.world_size == 1:
         print(*lines, "There is one worker, and so no link to measure; try -n 2.", sep="\n")
         return
-    lines.append(f"backend: {run._team.backend}\ntransport: {run.transport}")
+    workers = WorkerGroup(torch.distributed.group.WORLD, run.device, timeout=300)
+    lines.append(f"backend: {workers.backend}\ntransport: {run.transport}")
 
-    data = run._team.data
+    data = workers.transport
     buffer = data.empty(4 * _WIDTH * _WIDTH, torch.float32, run.device).zero_()
     (latency,) = _seconds(run, [lambda: data.all_reduce(buffer[:1])()], 31)
     (seconds,) = _seconds(run, [lambda: data.all_reduce(buffer)()], 3)

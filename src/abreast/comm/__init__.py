@@ -1,6 +1,7 @@
-"""Moving data between workers: transports, the team that owns them, and its watchdog."""
+"""Moving data between workers: transports, the groups that own them, and the watchdog."""
 
-from abreast.comm.base import Handle, Transport
-from abreast.comm.team import Team
+from abreast.comm.calls import Call, Op
+from abreast.comm.group import WorkerGroup
+from abreast.comm.transport import Handle, Transport
 
-__all__ = ["Handle", "Team", "Transport"]
+__all__ = ["Call", "Handle", "Op", "Transport", "WorkerGroup"]

@@ -1,38 +1,40 @@
-"""Process groups of all workers on accelerators, which one team after another uses.
+"""Process groups of all workers on accelerators, which one run after another uses.
 
 Each takes a second to make and holds device memory. Destroying one can wait for the other workers,
-who drop their teams at other times. So a group is never destroyed, but lent again.
+who drop their runs at other times. So a group is never destroyed, but lent again.
 """
 
 import secrets
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 
 from abreast.comm.distributed import TorchTransport
-from abreast.comm.messages import decode, encode
-from abreast.comm.watchdog import Watchdog
+from abreast.comm.pickling import decode, encode
+from abreast.comm.transport import Transport
+from abreast.comm.watch import Watch
 
 # By the default group, whose end is theirs too, and then by name and timeout.
-_SPARE: "weakref.WeakKeyDictionary[Any, dict[tuple[str, float], Any]]" = weakref.WeakKeyDictionary()
+_Spares = dict[tuple[str, float], dist.ProcessGroup]
+_SPARE: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Spares]" = weakref.WeakKeyDictionary()
 
 
 class BorrowedTransport(TorchTransport):
     """Has a group to itself until it is closed. All workers must make it together."""
 
-    def __init__(self, backend: str, watchdog: Watchdog, exchange: Callable[[bytes], list[bytes]]) -> None:
+    def __init__(self, backend: str, watch: Watch, control: Transport) -> None:
+        assert dist.group.WORLD is not None
         self._spare = _SPARE.setdefault(dist.group.WORLD, {})
-        fitting = {key for key in list(self._spare) if key[1] == watchdog.timeout}
-        offers, names = zip(*map(decode, exchange(encode((fitting, secrets.token_hex(8))))), strict=True)
+        fitting = {key for key in list(self._spare) if key[1] == watch.timeout}
+        own = encode((fitting, secrets.token_hex(8)))
+        offers, names = zip(*map(decode, control.all_gather_bytes(own)), strict=True)
         if common := fitting.intersection(*offers):
             self._key = min(common)
             group = self._spare.pop(self._key)
         else:
-            self._key = (names[0], watchdog.timeout)
-            group = dist.new_group(timeout=watchdog.backend_timeout)
-        super().__init__(group, backend, watchdog)
+            self._key = (names[0], watch.timeout)
+            group = dist.new_group(timeout=watch.backend_timeout)
+        super().__init__(group, backend, watch)
 
     def close(self) -> None:
         # A collective that nobody waited for may lack its counterpart on another worker.

@@ -1,5 +1,6 @@
 """The transport over a `torch.distributed` group, of any backend."""
 
+import collections
 import contextlib
 import ctypes
 import datetime
@@ -11,22 +12,39 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from abreast.comm.base import Handle, Transport, as_bytes, done
-from abreast.comm.watchdog import POLL_SECONDS, Watchdog
+from abreast.comm.transport import Handle, Transport, as_bytes, done
+from abreast.comm.watch import POLL_SECONDS, Watch
 
 _POLL = datetime.timedelta(seconds=POLL_SECONDS)
 _PAIR_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its round trips
 _SMALL_BYTES = 1 << 18  # up to this, a collective costs mostly latency
 _FRAME = 256  # messages that fit, with their length, take one collective; longer ones take two
 
+_retired: collections.deque[dist.ProcessGroup] = collections.deque()
+
+
+def retire(*groups: dist.ProcessGroup) -> None:
+    """Keep process groups alive until `destroy_retired_groups`.
+
+    Note [No finalizer blocks]: a group's destructor waits for its threads. The collector may run on any
+    thread, also inside a lock that those threads need, so it must never be what frees a group.
+    """
+    _retired.extend(groups)
+
+
+def destroy_retired_groups() -> None:
+    """Only from ordinary code, where blocking for a moment is safe."""
+    while _retired:
+        _retired.popleft()
+
 
 class TorchTransport(Transport):
-    def __init__(self, group: Any, backend: str, watchdog: Watchdog) -> None:
+    def __init__(self, group: dist.ProcessGroup, backend: str, watch: Watch) -> None:
         super().__init__(group.rank(), group.size())
         self.name = backend
-        self._group = group
-        self._watchdog = watchdog
-        self._pending: dict[int, Any] = {}
+        self._group: Any = group  # None once closed
+        self._watch = watch
+        self._pending: dict[int, dist.Work] = {}
         self._tags = itertools.cycle(range(1 << 16))
         self._pid = os.getpid()
 
@@ -62,19 +80,8 @@ class TorchTransport(Transport):
         return self._handle(*works)
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
-        # The piece that stays here is copied directly, and travels as a piece of size 0.
-        def stage(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[int], list[Any]]:
-            sizes = [tensor.numel() * (rank != self.rank) for rank, tensor in enumerate(tensors)]
-            remote = [tensor for tensor, size in zip(tensors, sizes, strict=True) if size]
-            nbytes = [size * tensors[0].element_size() for size in sizes]
-            if len(remote) == 1 and remote[0].is_contiguous():
-                return as_bytes(remote[0]), nbytes, []
-            flat = tensors[0].new_empty(sum(sizes))
-            parts = flat.split([tensor.numel() for tensor in remote]) if remote else ()
-            return as_bytes(flat), nbytes, [(t, p.view(t.shape)) for t, p in zip(remote, parts, strict=True)]
-
-        sent, sent_sizes, packing = stage(inputs)
-        received, received_sizes, unpacking = stage(outputs)
+        sent, sent_sizes, packing = self._stage(inputs)
+        received, received_sizes, unpacking = self._stage(outputs)
         for tensor, part in packing:
             part.copy_(tensor)
         self.bytes_sent += sent.nbytes
@@ -91,7 +98,7 @@ class TorchTransport(Transport):
 
         return finish
 
-    def exchange(self, message: bytes) -> list[bytes]:
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
         frames = self._gather_bytes(len(message).to_bytes(8, "little") + message[: _FRAME - 8], _FRAME)
         lengths = [int.from_bytes(frame[:8], "little") for frame in frames]
         if max(lengths) <= _FRAME - 8:
@@ -100,12 +107,32 @@ class TorchTransport(Transport):
         return [frame[:length] for frame, length in zip(frames, lengths, strict=True)]
 
     def close(self) -> None:
-        unfinished = os.getpid() != self._pid or any(not w.is_completed() for w in self._pending.values())
-        if unfinished and self._group is not None:
-            # A group's destructor waits for its threads: for ever, if they wait for a worker that
-            # will not come, or if they belong to the process that this one was forked from.
+        if self._group is None:
+            return
+        if os.getpid() != self._pid or not all(work.is_completed() for work in self._pending.values()):
+            # Its destructor would wait for ever: for threads that wait for a worker that will not come,
+            # or that belong to the process that this one was forked from. So it is never freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, self._pending)))
+        else:
+            retire(self._group)
         self._group, self._pending = None, {}
+
+    def _stage(
+        self, tensors: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, list[int], list[tuple[torch.Tensor, torch.Tensor]]]:
+        """One buffer for an all-to-all, its bytes by worker, and each tensor with its place in it.
+
+        The piece that stays here is copied directly, and travels as a piece of size 0.
+        """
+        sizes = [0 if rank == self.rank else tensor.numel() for rank, tensor in enumerate(tensors)]
+        remote = [tensor for tensor, size in zip(tensors, sizes, strict=True) if size]
+        nbytes = [size * tensors[0].element_size() for size in sizes]
+        if len(remote) == 1 and remote[0].is_contiguous():
+            return as_bytes(remote[0]), nbytes, []
+        flat = tensors[0].new_empty(sum(sizes))
+        parts = flat.split([tensor.numel() for tensor in remote]) if remote else ()
+        places = [(tensor, part.view(tensor.shape)) for tensor, part in zip(remote, parts, strict=True)]
+        return as_bytes(flat), nbytes, places
 
     def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.int8)
@@ -167,17 +194,17 @@ class TorchTransport(Transport):
 
         return finish
 
-    def _handle(self, *works: Any) -> Handle:
+    def _handle(self, *works: dist.Work) -> Handle:
         self._pending.update((id(work), work) for work in works)
 
         def finish() -> None:
             for work in works:
-                self._watchdog.wait(self._poll, work)
+                self._watch.wait(self._poll, work)
                 del self._pending[id(work)]
 
         return finish
 
-    def _poll(self, work: Any) -> bool:
+    def _poll(self, work: dist.Work) -> bool:
         if self.name != "gloo":
             work.wait()  # on an accelerator this orders the streams, and does not block the host
             return True
@@ -195,4 +222,4 @@ class TorchTransport(Transport):
         try:
             yield
         except RuntimeError as error:
-            raise self._watchdog.lost("another worker") from error
+            raise self._watch.lost("another worker") from error

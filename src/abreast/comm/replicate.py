@@ -1,18 +1,54 @@
 """Making workers hold the same things."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import torch
 
 from abreast import _torch
-from abreast.comm.team import Team
+from abreast.comm.calls import Call, Op
+from abreast.comm.group import WorkerGroup
 from abreast.errors import MismatchError
 from abreast.nested import map_leaves, map_tensors
 
+T = TypeVar("T")
+
+_PACK_BYTES = 1 << 24
+
+
+def broadcast_tensors(group: WorkerGroup, tensors: Sequence[torch.Tensor], source: int) -> None:
+    """Overwrite tensors of any layout and device with those of `source`, small ones together."""
+    if group.size == 1:
+        return
+    pack: list[torch.Tensor] = []
+    nbytes = 0
+    for tensor in tensors:
+        if pack and nbytes + tensor.nbytes > _PACK_BYTES:
+            _broadcast_pack(group, pack, source)
+            pack, nbytes = [], 0
+        pack.append(tensor.data)  # a graph that is still alive may have saved the tensor
+        nbytes += tensor.nbytes
+    if pack:
+        _broadcast_pack(group, pack, source)
+
+
+def _broadcast_pack(group: WorkerGroup, tensors: list[torch.Tensor], source: int) -> None:
+    if len(tensors) == 1 and tensors[0].is_contiguous() and tensors[0].device == group.device:
+        group.transport.broadcast(tensors[0], source)()
+        return
+    tensors.sort(key=lambda tensor: -tensor.element_size())  # keeps every part aligned
+    flat = torch.empty(sum(t.nbytes for t in tensors), dtype=torch.int8, device=group.device)
+    parts = flat.split([tensor.nbytes for tensor in tensors])
+    views = [part.view(t.dtype).view(t.shape) for part, t in zip(parts, tensors, strict=True)]
+    if group.rank == source:
+        _torch.foreach_copy_(views, tensors)
+    group.transport.broadcast(flat, source)()
+    if group.rank != source:
+        _torch.foreach_copy_(tensors, views)
+
 
 class _Blank:
-    """Stands for a tensor that follows on the data channel."""
+    """Stands for a tensor that follows on the transport."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.layout = (tuple(tensor.shape), _torch.dense_strides(tensor))
@@ -20,34 +56,39 @@ class _Blank:
         self.on_cpu = tensor.device.type == "cpu"
 
 
-def replicate(team: Team, call: str, value: Any, source: int) -> Any:
+def broadcast_nested(group: WorkerGroup, call: Call, value: T, source: int) -> T:
     """Worker `source`'s nested value, on every worker."""
     tensors: list[torch.Tensor] = []
 
-    def take(tensor: torch.Tensor) -> Any:
+    def take(tensor: torch.Tensor) -> torch.Tensor | _Blank:
         if tensor.is_sparse:
             return tensor
         tensors.append(tensor)
         return _Blank(tensor)
 
-    def make(leaf: Any) -> Any:
+    def make(leaf: object) -> object:
         if isinstance(leaf, _Blank):
-            device = "cpu" if leaf.on_cpu else team.device
+            device = "cpu" if leaf.on_cpu else group.device
             tensors.append(torch.empty_strided(*leaf.layout, dtype=getattr(torch, leaf.dtype), device=device))
             return tensors[-1]
-        return leaf.to(team.device) if isinstance(leaf, torch.Tensor) else leaf
+        return leaf.to(group.device) if isinstance(leaf, torch.Tensor) else leaf
 
-    outline = team.exchange(call, map_tensors(take, value) if team.rank == source else None)[source]
-    result = value if team.rank == source else map_leaves(make, outline)
-    team.broadcast(tensors, source)
+    is_source = group.rank == source
+    outline = group.all_gather_object(call, map_tensors(take, value) if is_source else None)[source]
+    result = value if is_source else map_leaves(make, outline)
+    broadcast_tensors(group, tensors, source)
     return result
 
 
-def align_tensors(team: Team, named: Iterable[tuple[str, torch.Tensor]]) -> None:
+def align_module(group: WorkerGroup, module: torch.nn.Module) -> None:
+    align_tensors(group, [*module.named_parameters(), *module.named_buffers()])
+
+
+def align_tensors(group: WorkerGroup, named: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Give every worker the values of worker 0, after checking that all have the same tensors."""
     tensors = dict(named)
     own = {name: _describe(tensor) for name, tensor in tensors.items()}
-    everyone = team.exchange("prepare", own, everyone=True)
+    everyone = group.all_gather_object(Call(Op.PREPARE, "tensors"), own, everyone=True)
     for rank, other in everyone.items():
         for name in {**everyone[0], **other}:
             first, second = everyone[0].get(name, "missing"), other.get(name, "missing")
@@ -61,7 +102,7 @@ def align_tensors(team: Team, named: Iterable[tuple[str, torch.Tensor]]) -> None
                 f"worker {rank} has its parameters in another order than worker 0; "
                 "do not build the model by iterating over a set"
             )
-    team.broadcast([tensor for tensor in tensors.values() if not tensor.is_sparse], 0)
+    broadcast_tensors(group, [tensor for tensor in tensors.values() if not tensor.is_sparse], 0)
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch.utils.data import DataLoader
 
-from abreast import _torch
-from abreast.compat import operations, saving
-from abreast.compat.loaders import PreparedLoader, skip_first_batches
+from abreast import _torch, supervision
+from abreast.comm import Call, Op
+from abreast.compat import operations
+from abreast.compat.loaders import Iteration, PreparedLoader, skip_first_batches
 from abreast.compat.options import (
     DataLoaderConfiguration,
     DistributedDataParallelKwargs,
@@ -23,17 +25,21 @@ from abreast.compat.options import (
     ProjectConfiguration,
     unsupported,
 )
+from abreast.compat.prepared import Prepared
+from abreast.compat.saving import Saver
 from abreast.compat.state import AcceleratorState, Process
-from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica
-from abreast.compression import Compressor
+from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Accumulation, Replica
 from abreast.errors import check_choice, check_count
-from abreast.grads.discover import find_optimizers, find_schedulers
-from abreast.grads.join import Join
-from abreast.grads.precision import DTYPES, AutocastForward
+from abreast.layers.autocast import DTYPES, AutocastForward, autocast
 from abreast.nested import map_tensors
 from abreast.optim.clip import clip_grad_norm_
-from abreast.optim.updates import move_state
+from abreast.optim.prepared import move_state
+from abreast.registry import Stateful
 from abreast.report import Log, plain_values
+from abreast.step.ddp import DdpJoinable
+from abreast.step.join import Join
+
+_DEFAULTS_OF_OTHERS = (("dynamo_backend", "no"), ("rng_types", ["generator"]))  # arguments that we lack
 
 
 class Accelerator(Process):
@@ -58,11 +64,9 @@ class Accelerator(Process):
         kwargs_handlers: Sequence[Any] | None = None,
         **others: Any,
     ) -> None:
+        supervision.current().admit_accelerator()
         for name, value in others.items():
-            if value is not None and (name, value) not in (
-                ("dynamo_backend", "no"),
-                ("rng_types", ["generator"]),
-            ):
+            if value is not None and (name, value) not in _DEFAULTS_OF_OTHERS:
                 raise unsupported(f"Accelerator({name}=...)")
         given = {"split_batches": split_batches, "even_batches": even_batches}
         self.dataloader_config = dataclasses.replace(
@@ -73,10 +77,8 @@ class Accelerator(Process):
             raise unsupported("use_stateful_dataloader", "use skip_first_batches, or abreast.Run")
         if gradient_accumulation_plugin is not None and gradient_accumulation_steps != 1:
             raise ValueError("give gradient_accumulation_steps or gradient_accumulation_plugin, not both")
-        self._accumulation = gradient_accumulation_plugin or GradientAccumulationPlugin(
-            gradient_accumulation_steps
-        )
-        self.gradient_accumulation_steps = self._accumulation.num_steps
+        self._plugin = gradient_accumulation_plugin or GradientAccumulationPlugin(gradient_accumulation_steps)
+        self.gradient_accumulation_steps = self._plugin.num_steps
         check_count("gradient_accumulation_steps", self.gradient_accumulation_steps)
         self._ddp, group = DistributedDataParallelKwargs(), InitProcessGroupKwargs()
         for handler in kwargs_handlers or ():
@@ -96,7 +98,7 @@ class Accelerator(Process):
         check_choice("mixed_precision", precision, ("no", "bf16", "fp16"))
 
         self.state = state = AcceleratorState(cpu, precision, **vars(group))
-        self.device, self.num_processes, self._team = state.device, state.num_processes, state._team
+        self.device, self.num_processes, self.workers = state.device, state.num_processes, state.workers
         self.process_index, self.local_process_index = state.process_index, state.local_process_index
         self.mixed_precision = precision
         self.device_placement = device_placement
@@ -105,14 +107,11 @@ class Accelerator(Process):
         self.project_dir = project.project_dir = project.project_dir or os.fspath(project_dir or "") or None
         self.logging_dir = project.logging_dir or self.project_dir
         self.scaler = torch.amp.GradScaler(self.device.type) if precision == "fp16" else None
-        self.sync_gradients = True
-        self.step = 0
+        self._accumulation = Accumulation()
+        self._prepared = Prepared()
+        self._iteration = Iteration()
         self._log: Log | None = None
-        self._active: list[PreparedLoader] = []
-        self._join_context: Join | None = None
         self._trigger = False
-        self._custom_objects: list[Any] = []
-        self.free_memory()
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(str(unsupported(f"Accelerator.{name}")))
@@ -120,6 +119,22 @@ class Accelerator(Process):
     @property
     def distributed_type(self) -> DistributedType:
         return self.state.distributed_type
+
+    @property
+    def step(self) -> int:
+        return self._accumulation.step
+
+    @step.setter
+    def step(self, value: int) -> None:
+        self._accumulation.step = value
+
+    @property
+    def sync_gradients(self) -> bool:
+        return self._accumulation.sync_gradients
+
+    @sync_gradients.setter
+    def sync_gradients(self, value: bool) -> None:
+        self._accumulation.sync_gradients = value
 
     @property
     def split_batches(self) -> bool:
@@ -135,14 +150,11 @@ class Accelerator(Process):
 
     @property
     def optimizer_step_was_skipped(self) -> bool:
-        return any(optimizer.step_was_skipped for optimizer in self._optimizers)
+        return any(optimizer.step_was_skipped for optimizer in self._prepared.optimizers)
 
     def free_memory(self, *objects: Any) -> list[None]:
         """Forget what was prepared."""
-        self._models: list[torch.nn.Module] = []
-        self._optimizers: list[AcceleratedOptimizer] = []
-        self._schedulers: list[AcceleratedScheduler] = []
-        self._dataloaders: list[PreparedLoader] = []
+        self._prepared.clear()
         self.step = 0
         return [None] * len(objects)
 
@@ -150,12 +162,12 @@ class Accelerator(Process):
         """Objects of other kinds come back as they are."""
         placements = device_placement or [None] * len(args)
         results = tuple(self._prepare(item, place) for item, place in zip(args, placements, strict=True))
-        for optimizer in self._optimizers:
+        for optimizer in self._prepared.optimizers:
             move_state(optimizer.optimizer)
         return results[0] if len(results) == 1 else results
 
     def prepare_model(self, model: torch.nn.Module, device_placement: bool | None = None) -> Any:
-        for prepared in self._models:
+        for prepared in self._prepared.models:
             if model is prepared or model is self.unwrap_model(prepared):
                 return prepared
         if self.device_placement if device_placement is None else device_placement:
@@ -163,28 +175,37 @@ class Accelerator(Process):
         if self.mixed_precision in DTYPES:
             AutocastForward(_torch.uncompiled(model), self.device, DTYPES[self.mixed_precision])
         if self.use_distributed and any(parameter.requires_grad for parameter in model.parameters()):
-            model = Replica(model, self._team, len(self._models), self._ddp)
-        self._models.append(model)
+            model = Replica(model, self.workers, len(self._prepared.models), self._ddp)
+        self._prepared.models.append(model)
         return model
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], device_placement: bool | None = None) -> Any:
         if not isinstance(data_loader, PreparedLoader):
             place = self.device_placement if device_placement is None else device_placement
             data_loader = PreparedLoader(
-                data_loader, self._team, self.dataloader_config, place, self._active, self._rest
+                data_loader, self.workers, self.dataloader_config, place, self._iteration
             )
-        if data_loader not in self._dataloaders:
-            self._dataloaders.append(data_loader)
+        if data_loader not in self._prepared.loaders:
+            self._prepared.loaders.append(data_loader)
         return data_loader
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> Any:
         if not isinstance(optimizer, AcceleratedOptimizer):
-            self._optimizers.append(optimizer := AcceleratedOptimizer(optimizer, self))
+            optimizer = AcceleratedOptimizer(
+                optimizer, self._accumulation, self.scaler, self._prepared.models
+            )
+            self._prepared.optimizers.append(optimizer)
         return optimizer
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         if not isinstance(scheduler, AcceleratedScheduler):
-            self._schedulers.append(scheduler := AcceleratedScheduler(scheduler, self))
+            steps_per_update = None
+            if self.step_scheduler_with_optimizer:
+                steps_per_update = 1 if self.split_batches else self.num_processes
+            scheduler = AcceleratedScheduler(
+                scheduler, self._accumulation, self._prepared.optimizers, steps_per_update
+            )
+            self._prepared.schedulers.append(scheduler)
         return scheduler
 
     def unwrap_model(
@@ -206,23 +227,22 @@ class Accelerator(Process):
 
     @contextlib.contextmanager
     def accumulate(self, *models: Any) -> Iterator[None]:
-        at_end = (
-            self._accumulation.sync_with_dataloader and self._active and self._active[-1].end_of_dataloader
-        )
+        active = self._iteration.active
+        at_end = self._plugin.sync_with_dataloader and active and active[-1].end_of_dataloader
         self.step = 0 if at_end else self.step + 1
         self.sync_gradients = self.step % self.gradient_accumulation_steps == 0
         with contextlib.ExitStack() as stack:
-            for model in () if self.sync_gradients or self._accumulation.sync_each_batch else models:
-                stack.enter_context(self.no_sync(model))
+            if not (self.sync_gradients or self._plugin.sync_each_batch):
+                for model in models:
+                    stack.enter_context(self.no_sync(model))
             yield
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        dtype = DTYPES.get(self.mixed_precision)
-        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+        return autocast(self.device, self.mixed_precision)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if self.scaler is not None:
-            for own in self._optimizers if optimizer is None else [optimizer]:
+            for own in self._prepared.optimizers if optimizer is None else [optimizer]:
                 self.scaler.unscale_(getattr(own, "optimizer", own))
 
     def clip_grad_norm_(
@@ -236,11 +256,11 @@ class Accelerator(Process):
         torch.nn.utils.clip_grad_value_(parameters, clip_value)
 
     def gather(self, tensor: Any) -> Any:
-        return operations.gather(self._team, tensor)
+        return operations.gather(self.workers, tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """`gather`, without the samples that padded the current batch."""
-        batch = self._active[-1].batch if self._active else None
+        batch = self._iteration.active[-1].batch if self._iteration.active else None
 
         def real(rows: Any) -> Any:
             if batch is None or batch.num_real == batch.size:
@@ -251,25 +271,25 @@ class Accelerator(Process):
             if self.use_distributed and getattr(input_data, "shape", None):
                 input_data = list(input_data)
             is_list = isinstance(input_data, (list, tuple))
-            return operations.gather_object(self._team, real(input_data) if is_list else input_data)
+            return operations.gather_object(self.workers, real(input_data) if is_list else input_data)
         return self.gather(
             map_tensors(lambda t: real(torch.atleast_1d(t)) if self.use_distributed else t, input_data)
         )
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        return operations.reduce(self._team, tensor, reduction, scale)
+        return operations.reduce(self.workers, tensor, reduction, scale)
 
     def pad_across_processes(
         self, tensor: Any, dim: int = 0, pad_index: Any = 0, pad_first: bool = False
     ) -> Any:
-        return operations.pad_across_processes(self._team, tensor, dim, pad_index, pad_first)
+        return operations.pad_across_processes(self.workers, tensor, dim, pad_index, pad_first)
 
     def set_trigger(self) -> None:
         self._trigger = True
 
     def check_trigger(self) -> bool:
         own, self._trigger = self._trigger, False
-        return any(self._team.exchange("check_trigger", own).values())
+        return any(self.workers.all_gather_object(Call(Op.CHECK_TRIGGER), own).values())
 
     @contextlib.contextmanager
     def join_uneven_inputs(
@@ -283,16 +303,18 @@ class Accelerator(Process):
             warnings.warn(message, stacklevel=3)
             yield
             return
-        shards = [loader.shard for loader in self._dataloaders if loader.shard and even_batches is not None]
-        if even_batches is not None and any(loader.shard is None for loader in self._dataloaders):
+        shards = [
+            loader.shard for loader in self._prepared.loaders if loader.shard and even_batches is not None
+        ]
+        if even_batches is not None and any(loader.shard is None for loader in self._prepared.loaders):
             message = (
                 "Overriding even_batches is only supported for map-style datasets; iterable ones keep theirs"
             )
             warnings.warn(message, stacklevel=3)
-        replicas = [model for model in self._models if isinstance(model, Replica)]
+        prepared = self._prepared
         for model in joinables:
             if isinstance(model, torch.nn.Module) and not any(
-                model in (m, self.unwrap_model(m)) for m in self._models
+                model in (m, self.unwrap_model(m)) for m in self._prepared.models
             ):
                 raise ValueError(
                     f"this {type(model).__name__} was not prepared by this accelerator; prepare it first"
@@ -301,21 +323,26 @@ class Accelerator(Process):
             for shard in shards:
                 stack.callback(setattr, shard, "even_batches", shard.even_batches)
                 shard.even_batches = bool(even_batches)
-            for replica in replicas:
-                replica._reducer.dry_weight = 1  # as DDP: divide by the number of all processes
-            self._join_context = Join(self._team, [replica._reducer for replica in replicas], self._stateful)
-            with self._join_context.context():
+            joinable = DdpJoinable(
+                [replica.controller for replica in prepared.replicas()],
+                divide_by_initial_world_size=True,
+                schedulers=[scheduler.scheduler for scheduler in prepared.schedulers] or None,
+                optimizer_wrappers=prepared.optimizers,
+                others=[] if self.scaler is None else [self.scaler],
+            )
+            self._iteration.join = Join(self.workers, joinable)
+            with self._iteration.join.context():
                 yield
 
     skip_first_batches = staticmethod(skip_first_batches)
 
-    def register_for_checkpointing(self, *objects: Any) -> None:
+    def register_for_checkpointing(self, *objects: Stateful) -> None:
         for item in objects:
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise ValueError(
                     f"cannot register a {type(item).__name__}; give it state_dict and load_state_dict"
                 )
-        self._custom_objects += objects
+        self._prepared.registered += objects
 
     def save_state(
         self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True
@@ -323,32 +350,30 @@ class Accelerator(Process):
         """Atomic, and in Abreast's format. It does not communicate, so the main process may call it alone."""
         if not safe_serialization:
             raise unsupported("safe_serialization=False", "checkpoints are always safetensors")
-        return saving.save(self, output_dir)
+        return self._saver().save(output_dir)
 
     def load_state(self, input_dir: str | os.PathLike[str] | None = None) -> None:
-        saving.load(self, input_dir)
+        self._saver().load(input_dir)
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
         return (self.unwrap_model(model) if unwrap else model).state_dict()
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        import safetensors.torch
-
-        if self.is_main_process:
-            safetensors.torch.save_file(obj, f, {"format": "pt"}) if safe_serialization else torch.save(
-                obj, f
-            )
+        if self.is_main_process and safe_serialization:
+            safetensors.torch.save_file(obj, f, {"format": "pt"})
+        elif self.is_main_process:
+            torch.save(obj, f)
 
     def init_trackers(self, project_name: str, config: dict[str, Any] | None = None) -> None:
         if self.log_with and self.is_main_process:
             board = "tensorboard" in self.log_with or ("all" in self.log_with and Log.has_tensorboard())
             self._log = Log(Path(self.logging_dir or "logs", project_name), board)
             if config:
-                self._log.write({"config": {name: repr(value) for name, value in config.items()}}, None)
+                self._log.on_log({"config": {name: repr(value) for name, value in config.items()}}, None)
 
     def log(self, values: dict[str, Any], step: int | None = None) -> None:
         if self._log is not None:
-            self._log.write(plain_values(values), step)
+            self._log.on_log(plain_values(values), step)
 
     def end_training(self) -> None:
         if self._log is not None:
@@ -364,22 +389,11 @@ class Accelerator(Process):
             return self.prepare_data_loader(item, place)
         if isinstance(item, torch.optim.Optimizer):
             return self.prepare_optimizer(item)
-        return (
-            self.prepare_scheduler(item) if isinstance(item, torch.optim.lr_scheduler.LRScheduler) else item
+        if isinstance(item, torch.optim.lr_scheduler.LRScheduler):
+            return self.prepare_scheduler(item)
+        return item
+
+    def _saver(self) -> Saver:
+        return Saver(
+            self.workers, self.project_configuration, self._prepared, self._accumulation, self.scaler
         )
-
-    def _compressors(self) -> list[Compressor | None]:
-        return [model.compressor if isinstance(model, Replica) else None for model in self._models]
-
-    def _rest(self) -> None:
-        if self._join_context is not None and not self._active:
-            self._join_context.rest()
-
-    def _stateful(self) -> list[Any]:
-        replicas = [model for model in self._models if isinstance(model, Replica)]
-        parameters = [parameter for replica in replicas for parameter in replica.parameters()]
-        optimizers = find_optimizers({id(parameter): index for index, parameter in enumerate(parameters)})
-        prepared = [scheduler.scheduler for scheduler in self._schedulers]
-        schedulers = prepared or find_schedulers([*optimizers, *self._optimizers])
-        scalers = [] if self.scaler is None else [self.scaler]
-        return [*(replica._shared_buffers for replica in replicas), *optimizers, *schedulers, *scalers]

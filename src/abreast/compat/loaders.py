@@ -1,70 +1,87 @@
 """The loader that `Accelerator.prepare` returns."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
 from abreast.compat.options import DataLoaderConfiguration
 from abreast.compat.sharding import BatchSamplerShard, StreamShard, dispatch
 from abreast.data.source import sampler_chain, set_dataset_epoch, unchanged
 from abreast.data.turn import Batch, count_samples
 from abreast.nested import to_device
+from abreast.step.join import Join
 
-_KEPT = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator")
-_KEPT_TOO = ("prefetch_factor", "persistent_workers")
+_KEPT_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
+
+@dataclass
+class Iteration:
+    """Shared by an accelerator and its loaders."""
+
+    active: list["PreparedLoader"] = field(default_factory=list)  # being iterated, the innermost last
+    join: Join | None = None  # the latest `join_uneven_inputs`
 
 
 class PreparedLoader(DataLoader[Any]):
-    """`active` is the accelerator's stack of the loaders that are being iterated."""
-
     def __init__(
         self,
         source: DataLoader[Any],
-        team: Team,
+        workers: WorkerGroup,
         config: DataLoaderConfiguration,
         on_device: bool,
-        active: list["PreparedLoader"],
-        rest: Callable[[], None],
+        shared: Iteration,
     ) -> None:
         self.iteration = 0
         self.end_of_dataloader = False
         self.batch: Batch | None = None
         self.is_stream = isinstance(source.dataset, IterableDataset)
-        self._source, self._team, self._active, self._rest = source, team, active, rest
+        self._source, self._workers, self._shared = source, workers, shared
         self._on_device, self._split = on_device, config.split_batches
         self._dispatch = self.is_stream if config.dispatch_batches is None else config.dispatch_batches
         self._samplers = [] if self.is_stream else sampler_chain(source)
         self._seed: int | None = None
         self._start: list[torch.Tensor] | None = None  # the generators' state when this pass began
         size = source.batch_size or getattr(source.batch_sampler, "batch_size", None)
-        if self._split and team.size > 1 and (size is None or size % team.size):
-            raise ValueError(f"with split_batches, the batch size ({size}) must be a multiple of {team.size}")
-        self.total_batch_size = size if self._split or size is None else size * team.size
+        if self._split and workers.size > 1 and (size is None or size % workers.size):
+            raise ValueError(
+                f"with split_batches, the batch size ({size}) must be a multiple of {workers.size}"
+            )
+        self.total_batch_size = size if self._split or size is None else size * workers.size
         self._share_order(config)
 
-        options = {name: getattr(source, name) for name in _KEPT + _KEPT_TOO}
+        options = {name: getattr(source, name) for name in _KEPT_OPTIONS}
         self.shard: BatchSamplerShard | None = None
         if self.is_stream or self._dispatch:
             super().__init__(source.dataset, source.batch_size, collate_fn=source.collate_fn, **options)
-            shard = StreamShard(source, team, self._split)
+            shard = StreamShard(source, workers, self._split)
             self._stream = (
                 None if self._dispatch else DataLoader(shard, None, collate_fn=unchanged, **options)
             )
             return
         whole = source.batch_sampler is None
-        self.shard = BatchSamplerShard(self._samplers[0], team, self._split, config.even_batches, whole)
+        self.shard = BatchSamplerShard(self._samplers[0], workers, self._split, config.even_batches, whole)
         options |= {"sampler": self.shard, "batch_size": None} if whole else {"batch_sampler": self.shard}
         super().__init__(source.dataset, collate_fn=source.collate_fn, **options)
 
     def __len__(self) -> int:
         if self.shard is not None:
             return len(self.shard)
-        first = self._team.size - 1 if self._source.drop_last else 0
-        return len(self._source) if self._split else len(range(first, len(self._source), self._team.size))
+        first = self._workers.size - 1 if self._source.drop_last else 0
+        return len(self._source) if self._split else len(range(first, len(self._source), self._workers.size))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return self.iterate(0)
@@ -83,20 +100,21 @@ class PreparedLoader(DataLoader[Any]):
             self._generators[0].manual_seed(self._seed + self.iteration)
         self._start = [generator.get_state() for generator in self._generators]
         self.end_of_dataloader = False
-        self._active.append(self)
+        self._shared.active.append(self)
         try:
             batches = itertools.chain(self._batches(skip), [None])
             for self.batch, following in itertools.pairwise(batches):
                 assert self.batch is not None
                 self.end_of_dataloader = following is None
-                yield to_device(self.batch.data, self._team.device) if self._on_device else self.batch.data
+                yield to_device(self.batch.data, self._workers.device) if self._on_device else self.batch.data
         except Exception as error:
-            self._team.watchdog.report(error)
+            self._workers.watch.report_data_error(error)
             raise
         finally:
-            self._active.remove(self)
+            self._shared.active.remove(self)
         self.iteration, self._start = self.iteration + 1, None
-        self._rest()
+        if self._shared.join is not None and not self._shared.active:
+            self._shared.join.wait_for_others()
 
     def state_dict(self) -> dict[str, Any]:
         """Inside an epoch, that of its start, so that `skip_first_batches` meets the same order."""
@@ -122,7 +140,7 @@ class PreparedLoader(DataLoader[Any]):
         elif self._stream is not None:
             yield from itertools.islice(itertools.starmap(Batch, self._stream), skip, None)
         else:
-            batches = dispatch(lambda: iter(self._source), self._team, self._split, self._source.drop_last)
+            batches = dispatch(lambda: iter(self._source), self._workers, self._split, self._source.drop_last)
             yield from itertools.islice(batches, skip, None)
 
     def _share_order(self, config: DataLoaderConfiguration) -> None:
@@ -132,13 +150,14 @@ class PreparedLoader(DataLoader[Any]):
             if config.use_seedable_sampler and isinstance(sampler, RandomSampler):
                 self._seed = torch.initial_seed() if config.data_seed is None else config.data_seed
                 sampler.generator = sampler.generator or torch.Generator()
-            elif sampler.generator is None and self._team.size > 1 and not self._dispatch:
+            elif sampler.generator is None and self._workers.size > 1 and not self._dispatch:
                 sampler.generator = torch.Generator().manual_seed(
                     int(torch.empty((), dtype=torch.int64).random_())
                 )
         found = [getattr(holder, "generator", None) for holder in (*owners, self._source.dataset)]
         self._generators = [generator for generator in found if isinstance(generator, torch.Generator)]
-        self._seed, state = self._team.exchange("prepare (loader)", (self._seed, self.state_dict()))[0]
+        own = (self._seed, self.state_dict())
+        self._seed, state = self._workers.all_gather_object(Call(Op.PREPARE, "loader"), own)[0]
         self.load_state_dict(state)
 
 

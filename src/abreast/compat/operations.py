@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.replicate import broadcast_tensors
 from abreast.errors import MismatchError, check_choice
 from abreast.nested import leaves, map_leaves, map_tensors
 
@@ -15,26 +16,23 @@ def only_tensors(value: Any) -> bool:
     return bool(found) and all(isinstance(leaf, torch.Tensor) for leaf in found)
 
 
-def gather(team: Team, value: Any) -> Any:
-    if team.size == 1:
+def gather(group: WorkerGroup, value: Any) -> Any:
+    if group.size == 1:
         return value
-    return _combine(
-        team, "gather", value, lambda parts: torch.cat([torch.atleast_1d(part) for part in parts])
-    )
+    return _combine(group, Op.GATHER, value, lambda parts: torch.cat([torch.atleast_1d(p) for p in parts]))
 
 
-def gather_object(team: Team, value: Any) -> Any:
-    if team.size == 1:
+def gather_object(group: WorkerGroup, value: Any) -> Any:
+    if group.size == 1:
         return value
-    parts = team.exchange("gather_object", value).values()
-    return [
-        item
-        for part in parts
-        for item in (part if isinstance(part, (list, tuple)) or getattr(part, "shape", None) else [part])
-    ]
+    gathered: list[object] = []
+    for part in group.all_gather_object(Call(Op.GATHER_OBJECT), value).values():
+        has_items = isinstance(part, (list, tuple)) or getattr(part, "shape", None)
+        gathered.extend(part if has_items else [part])
+    return gathered
 
 
-def reduce(team: Team, value: Any, reduction: str, scale: float) -> Any:
+def reduce(group: WorkerGroup, value: Any, reduction: str, scale: float) -> Any:
     check_choice("reduction", reduction, ("sum", "mean", "max", "none"))
 
     def combine(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -43,21 +41,22 @@ def reduce(team: Team, value: Any, reduction: str, scale: float) -> Any:
         result = result / len(parts) if reduction == "mean" and len(parts) > 1 else result
         return result if scale == 1 else result * scale
 
-    return _combine(team, "reduce", value, combine)
+    return _combine(group, Op.REDUCE, value, combine)
 
 
-def broadcast(team: Team, value: Any, source: int) -> Any:
+def broadcast(group: WorkerGroup, value: Any, source: int) -> Any:
     tensors = leaves(value)
-    team.exchange("broadcast", everyone=True)
-    team.broadcast(tensors, source)
+    group.barrier(Call(Op.BROADCAST), everyone=True)
+    broadcast_tensors(group, tensors, source)
     return value
 
 
-def pad_across_processes(team: Team, value: Any, dim: int, pad_index: Any, pad_first: bool) -> Any:
+def pad_across_processes(group: WorkerGroup, value: Any, dim: int, pad_index: Any, pad_first: bool) -> Any:
     def size(tensor: torch.Tensor) -> int:
         return tensor.shape[dim] if -tensor.ndim <= dim < tensor.ndim else 0
 
-    sizes = team.exchange("pad_across_processes", [size(tensor) for tensor in _tensors("pad", value)])
+    call = Call(Op.PAD_ACROSS_PROCESSES)
+    sizes = group.all_gather_object(call, [size(tensor) for tensor in _tensors(call, value)])
     longest = map(max, zip(*sizes.values(), strict=True))
 
     def pad(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,10 +70,13 @@ def pad_across_processes(team: Team, value: Any, dim: int, pad_index: Any, pad_f
     return map_tensors(pad, value)
 
 
-def _combine(team: Team, call: str, value: Any, combine: Callable[[list[torch.Tensor]], torch.Tensor]) -> Any:
+def _combine(
+    group: WorkerGroup, op: Op, value: Any, combine: Callable[[list[torch.Tensor]], torch.Tensor]
+) -> Any:
+    call = Call(op)
     own = [tensor.detach() for tensor in _tensors(call, value)]
-    everyone = list(team.exchange(call, own).values())
-    first = 1 if call == "gather" else 0
+    everyone = list(group.all_gather_object(call, own).values())
+    first = 1 if op is Op.GATHER else 0  # the first axis that must agree
     if len({tuple(tuple(tensor.shape[first:]) for tensor in part) for part in everyone}) > 1:
         shapes = [[tuple(tensor.shape) for tensor in part] for part in everyone]
         raise MismatchError(f"{call} got the shapes {shapes}; make them equal with pad_across_processes")
@@ -82,7 +84,7 @@ def _combine(team: Team, call: str, value: Any, combine: Callable[[list[torch.Te
     return map_leaves(lambda tensor: next(results).to(tensor.device), value)
 
 
-def _tensors(call: str, value: Any) -> list[torch.Tensor]:
+def _tensors(call: Call, value: Any) -> list[torch.Tensor]:
     found = leaves(value)
     for leaf in found:
         if not isinstance(leaf, torch.Tensor):

@@ -6,37 +6,37 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
 from abreast.data.plan import Plan, Share, shares
 from abreast.data.turn import Batch, count_samples, take_rows
 from abreast.nested import children, rebuild
 
 
-class Place(NamedTuple):
-    """All that dealing needs of a team, and able to travel to a loader worker."""
+class Rank(NamedTuple):
+    """All that dealing needs of a group, and able to travel to a loader worker."""
 
     rank: int
     size: int
 
 
 def deal(
-    batches: Iterable[list[Any]], team: Place, size: int | None, *, split: bool, even: bool, drop_last: bool
+    batches: Iterable[list[Any]], place: Rank, size: int | None, *, split: bool, even: bool, drop_last: bool
 ) -> Iterator[Share]:
     """With `split`, a batch is first cut into one per process. `drop_last` drops an incomplete round."""
     if split and size:
-        size = step = size // team.size
+        size = step = size // place.size
         batches = (batch[start : start + step] for batch in batches for start in range(0, len(batch), step))
-    tail = "pad" if even and not drop_last and team.size > 1 else "ragged"
-    for share in shares(batches, Plan("batches", tail, team.rank, team.size, size)):
+    tail = "pad" if even and not drop_last and place.size > 1 else "ragged"
+    for share in shares(batches, Plan("batches", tail, place.rank, place.size, size)):
         if share.items and (share.smallest or not drop_last):
             yield share
 
 
 class BatchSamplerShard:
     def __init__(
-        self, batch_sampler: Any, team: Team, split_batches: bool, even_batches: bool, whole: bool
+        self, batch_sampler: Any, workers: WorkerGroup, split_batches: bool, even_batches: bool, whole: bool
     ) -> None:
         self.batch_sampler = batch_sampler  # with `whole`, a sampler whose items are batches already
         self.split_batches = split_batches
@@ -45,14 +45,14 @@ class BatchSamplerShard:
         self.drop_last: bool = getattr(batch_sampler, "drop_last", False)
         self.skip = 0
         self.issued: deque[Share] = deque()  # the loader runs ahead of the loop
-        self._team = Place(team.rank, team.size)
+        self._place = Rank(workers.rank, workers.size)
         self._whole = whole
 
     def __len__(self) -> int:
-        count, team = len(self.batch_sampler), self._team
+        count, place = len(self.batch_sampler), self._place
         if not self.split_batches:
-            first = team.size - 1 if self.drop_last else 0 if self.even_batches else team.rank
-            return len(range(first, count, team.size))
+            first = place.size - 1 if self.drop_last else 0 if self.even_batches else place.rank
+            return len(range(first, count, place.size))
         if (
             self.even_batches
             or self.drop_last
@@ -61,12 +61,12 @@ class BatchSamplerShard:
         ):
             return count
         last = len(self.batch_sampler.sampler) % self.batch_size
-        return count - (0 < last <= team.rank * self.batch_size // team.size)
+        return count - (0 < last <= place.rank * self.batch_size // place.size)
 
     def __iter__(self) -> Iterator[Any]:
         batches = ([item] if self._whole else list(item) for item in self.batch_sampler)
         options = {"split": self.split_batches, "even": self.even_batches, "drop_last": self.drop_last}
-        dealt = deal(batches, self._team, None if self._whole else self.batch_size, **options)
+        dealt = deal(batches, self._place, None if self._whole else self.batch_size, **options)
         for share in itertools.islice(dealt, self.skip, None):
             self.issued.append(share)
             yield share.items[0] if self._whole else share.items
@@ -75,9 +75,9 @@ class BatchSamplerShard:
 class StreamShard(IterableDataset[Any]):
     """Every process reads the whole stream. Yields (batch, size, real samples)."""
 
-    def __init__(self, loader: Any, team: Team, split_batches: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], workers: WorkerGroup, split_batches: bool) -> None:
         self._loader = loader
-        self._team = Place(team.rank, team.size)
+        self._place = Rank(workers.rank, workers.size)
         self._split = split_batches
 
     def __iter__(self) -> Iterator[tuple[Any, int, int]]:
@@ -85,35 +85,38 @@ class StreamShard(IterableDataset[Any]):
         size = loader.batch_size
         batches = iter(lambda: list(itertools.islice(samples, size or 1)), [])
         whole = (batch for batch in batches if not loader.drop_last or len(batch) == size)
-        for share in deal(whole, self._team, size, split=self._split, even=True, drop_last=loader.drop_last):
+        for share in deal(whole, self._place, size, split=self._split, even=True, drop_last=loader.drop_last):
             data = loader.collate_fn(share.items if size else share.items[0])
             rows = len(share.items) if size else count_samples(data)
             yield data, rows, share.num_real * (1 if size else rows)
 
 
-def dispatch(read: Callable[[], Iterator[Any]], team: Team, split: bool, drop_last: bool) -> Iterator[Batch]:
+def dispatch(
+    read: Callable[[], Iterator[Any]], workers: WorkerGroup, split: bool, drop_last: bool
+) -> Iterator[Batch]:
     """The main process reads, and each round of batches is divided evenly, padded from the start."""
-    batches = read() if team.rank == 0 else iter(())
+    batches = read() if workers.rank == 0 else iter(())
     first: list[Any] = []
     while True:
-        own = team.agree(
-            "a loader's next turn", lambda: list(itertools.islice(batches, 1 if split else team.size))
-        )
-        group = team.exchange("a loader's batches", own)[0]
-        if not group or (drop_last and not split and len(group) < team.size):
+        with workers.fail_together(Call(Op.LOADER, "its next turn")):
+            own = list(itertools.islice(batches, 1 if split else workers.size))
+        group = workers.all_gather_object(Call(Op.LOADER, "its batches"), own)[0]
+        if not group or (drop_last and not split and len(group) < workers.size):
             return
         sizes = [count_samples(batch) for batch in group]
-        first = first or [take_rows(b, size, slice(team.size)) for b, size in zip(group, sizes, strict=True)]
-        if len(group) == team.size and len(set(sizes)) == 1:
-            yield Batch(group[team.rank], sizes[0], sizes[0])
+        first = first or [
+            take_rows(b, size, slice(workers.size)) for b, size in zip(group, sizes, strict=True)
+        ]
+        if len(group) == workers.size and len(set(sizes)) == 1:
+            yield Batch(group[workers.rank], sizes[0], sizes[0])
             continue
         total = sum(sizes)
-        each = -(-total // team.size)
+        each = -(-total // workers.size)
         padding = itertools.cycle(first)
-        while sum(sizes) < each * team.size:
+        while sum(sizes) < each * workers.size:
             group.append(next(padding))
             sizes.append(count_samples(group[-1]))
-        start = each * team.rank
+        start = each * workers.rank
         data = take_rows(_concatenate(group), sum(sizes), slice(start, start + each))
         yield Batch(data, each, min(max(total - start, 0), each))
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
 from abreast.compat.options import DistributedType, unsupported
 from abreast.errors import check_choice
 from abreast.layout import split_sizes
@@ -25,7 +25,7 @@ class Process:
     num_processes: int
     process_index: int
     local_process_index: int
-    _team: Team
+    workers: WorkerGroup  # not one of Accelerate's names
 
     @property
     def use_distributed(self) -> bool:
@@ -48,13 +48,13 @@ class Process:
             print(*args, **kwargs)
 
     def wait_for_everyone(self) -> None:
-        self._team.exchange("wait_for_everyone")
+        self.workers.barrier(Call(Op.WAIT_FOR_EVERYONE))
 
     def main_process_first(self) -> contextlib.AbstractContextManager[None]:
-        return self._team.first(self.is_main_process)
+        return self.workers.leaders_first(self.is_main_process)
 
     def local_main_process_first(self) -> contextlib.AbstractContextManager[None]:
-        return self._team.first(self.is_local_main_process)
+        return self.workers.leaders_first(self.is_local_main_process)
 
     def on_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _only_if(self.is_main_process, function)
@@ -88,8 +88,8 @@ class Process:
         kind = {"cuda": "GPU"}.get(world.device.type, world.device.type.upper())
         return DistributedType(f"MULTI_{kind}" if world.size > 1 else "NO")
 
-    def _make_team(self, timeout: float) -> Team:
-        return Team(dist.group.WORLD if self.num_processes > 1 else None, self.device, timeout=timeout)
+    def _make_group(self, timeout: float) -> WorkerGroup:
+        return WorkerGroup(dist.group.WORLD if self.num_processes > 1 else None, self.device, timeout=timeout)
 
 
 class PartialState(Process):
@@ -106,14 +106,14 @@ class PartialState(Process):
                 f"the process group option {min(kwargs)}", "call init_process_group yourself first"
             )
         group = dist.group.WORLD if dist.is_initialized() else None
-        known = self._shared_state.get("_group", False) is group and self._team.watchdog.failure is None
+        known = self._shared_state.get("_group", False) is group and self.workers.watch.failure is None
         if known and not (cpu and self.device.type != "cpu"):
             return
-        self._timeout = DEFAULT_TIMEOUT if timeout is None else timeout.total_seconds()
-        self.distributed_type = self._join(cpu, self._timeout)
-        self._team = self._make_team(self._timeout)
+        self.timeout_seconds = DEFAULT_TIMEOUT if timeout is None else timeout.total_seconds()
+        self.distributed_type = self._join(cpu, self.timeout_seconds)
+        self.workers = self._make_group(self.timeout_seconds)
         self._group = dist.group.WORLD if dist.is_initialized() else None
-        self.backend = self._team.backend if self.use_distributed else None
+        self.backend = self.workers.backend if self.use_distributed else None
         if self.use_distributed and self.device.type != "cpu":
             check_choice("backend", backend, (None, self.backend))
 
@@ -124,7 +124,7 @@ class PartialState(Process):
 
     def destroy_process_group(self, group: Any = None) -> None:
         if dist.is_initialized():
-            if group is None and self._team.watchdog.failure is None:
+            if group is None and self.workers.watch.failure is None:
                 self.wait_for_everyone()
             dist.destroy_process_group(group)
 
@@ -138,9 +138,9 @@ class AcceleratorState(Process):
     def __init__(self, cpu: bool, mixed_precision: str, **group_options: Any) -> None:
         self._partial = partial = PartialState(cpu, **group_options)
         timeout = group_options.get("timeout")
-        seconds = partial._timeout if timeout is None else timeout.total_seconds()
+        seconds = partial.timeout_seconds if timeout is None else timeout.total_seconds()
         self.distributed_type = self._join(partial.device.type == "cpu", seconds)
-        self._team = self._make_team(seconds)
+        self.workers = self._make_group(seconds)
         self.backend = partial.backend
         self.mixed_precision = mixed_precision
 

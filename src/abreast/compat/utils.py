@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast.comm import Call, Op
 from abreast.compat import operations
 from abreast.compat.options import (
     DataLoaderConfiguration,
@@ -50,21 +51,21 @@ def set_seed(seed: int, device_specific: bool = False, deterministic: bool = Fal
 
 
 def gather(tensor: Any) -> Any:
-    return operations.gather(PartialState()._team, tensor)
+    return operations.gather(PartialState().workers, tensor)
 
 
 def gather_object(object: Any) -> Any:
-    return operations.gather_object(PartialState()._team, object)
+    return operations.gather_object(PartialState().workers, object)
 
 
 def broadcast(tensor: Any, from_process: int = 0) -> Any:
-    return operations.broadcast(PartialState()._team, tensor, from_process)
+    return operations.broadcast(PartialState().workers, tensor, from_process)
 
 
 def broadcast_object_list(object_list: list[Any], from_process: int = 0) -> list[Any]:
-    team = PartialState()._team
-    own = object_list if team.rank == from_process else None
-    object_list[:] = team.exchange("broadcast_object_list", own)[from_process]
+    workers = PartialState().workers
+    own = object_list if workers.rank == from_process else []
+    object_list[:] = workers.all_gather_object(Call(Op.BROADCAST_OBJECT_LIST), own)[from_process]
     return object_list
 
 

@@ -1,39 +1,62 @@
 """What `Accelerator.prepare` returns for models, optimizers and schedulers."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from abreast import compression
-from abreast.comm import Team
+from abreast.comm import WorkerGroup
 from abreast.compat.options import DistributedDataParallelKwargs
 from abreast.data.source import unchanged
-from abreast.grads.data_parallel import DataParallel
+from abreast.data_parallel import DataParallel
+from abreast.step.ddp import DdpController, DdpOptions
 
-if TYPE_CHECKING:
-    from abreast.compat.accelerator import Accelerator
+
+@dataclass
+class Accumulation:
+    """Where gradient accumulation stands. An accelerator writes it, and its wrappers read it."""
+
+    step: int = 0
+    sync_gradients: bool = True
 
 
 class Replica(DataParallel):
-    """Shares its accelerator's team, so that one join serves all models and all other calls."""
+    """Shares its accelerator's group, so that one join covers all models and all other calls."""
 
     def __init__(
-        self, module: torch.nn.Module, team: Team, number: int, options: DistributedDataParallelKwargs
+        self, module: torch.nn.Module, workers: WorkerGroup, number: int, given: DistributedDataParallelKwargs
     ) -> None:
         torch.nn.Module.__init__(self)
-        compressor = compression.resolve(options.compression())
-        channel = team.fork(f"model {number}")
-        self._attach(module, channel, compressor, options.bucket_cap_mb, options.broadcast_buffers)
+        compressor = compression.resolve(given.compression())
+        options = DdpOptions(compressor, given.bucket_cap_mb, given.broadcast_buffers, number)
+        self._wrap(module, DdpController(module, workers, options))
+
+    @property
+    def controller(self) -> DdpController:
+        return self._controller
 
 
 class AcceleratedOptimizer(torch.optim.Optimizer):
-    """Steps and zeroes only when the accelerator's gradients are in sync."""
+    """Steps and zeroes only when gradients are in sync. `models` is the accelerator's own list.
 
-    def __init__(self, optimizer: torch.optim.Optimizer, accelerator: "Accelerator") -> None:
+    Accelerate's scripts reach for torch's `GradScaler` and expect scaled gradients until they clip, so
+    the loss scale of a `Run`, which never leaves `.grad` scaled, cannot serve here.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        accumulation: Accumulation,
+        scaler: torch.amp.GradScaler | None,
+        models: Sequence[torch.nn.Module],
+    ) -> None:
         self.optimizer = optimizer
+        self.scaler = scaler
         self.step_was_skipped = False
-        self._accelerator = accelerator
+        self._accumulation = accumulation
+        self._models = models
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":
@@ -53,12 +76,12 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
         self.optimizer.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        if self._accelerator.sync_gradients:
+        if self._accumulation.sync_gradients:
             self.optimizer.zero_grad(*(() if set_to_none is None else (set_to_none,)))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        scaler, closures = self._accelerator.scaler, () if closure is None else (closure,)
-        if not self._accelerator.sync_gradients:
+        scaler, closures = self.scaler, () if closure is None else (closure,)
+        if not self._accumulation.sync_gradients:
             return None
         if scaler is None:
             return self.optimizer.step(*closures)
@@ -66,19 +89,36 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
         result = scaler.step(self.optimizer, *closures)
         scaler.update()
         self.step_was_skipped = (change := scaler.get_scale() / before) < 1
-        if change != 1:  # residuals were kept at the old scale
-            for compressor in filter(None, self._accelerator._compressors()):
-                for residual in compressor.state_dict().get("residuals", {}).values():
-                    residual.mul_(change)
+        if change != 1:
+            self._rescale_residuals(change)
         return result
+
+    def _rescale_residuals(self, change: float) -> None:
+        """Compressors have kept them at the old scale."""
+        for model in self._models:
+            if isinstance(model, Replica) and model.compressor is not None:
+                for residual in model.compressor.state_dict().get("residuals", {}).values():
+                    residual.mul_(change)
 
 
 class AcceleratedScheduler:
-    """Unless batches are split, it steps once per process, since the loader has become that much shorter."""
+    """It follows the updates of its optimizer, which is one of the accelerator's `optimizers`.
 
-    def __init__(self, scheduler: Any, accelerator: "Accelerator") -> None:
+    Unless batches are split, it steps once per process, since the loader has become that much shorter.
+    With `steps_per_update=None` it steps whenever it is told to.
+    """
+
+    def __init__(
+        self,
+        scheduler: Any,
+        accumulation: Accumulation,
+        optimizers: Sequence[AcceleratedOptimizer],
+        steps_per_update: int | None,
+    ) -> None:
         self.scheduler = scheduler
-        self._accelerator = accelerator
+        self._accumulation = accumulation
+        self._optimizers = optimizers
+        self._steps_per_update = steps_per_update
 
     def __getattr__(self, name: str) -> Any:
         if name == "scheduler":
@@ -86,13 +126,13 @@ class AcceleratedScheduler:
         return getattr(self.scheduler, name)
 
     def step(self, *args: Any, **kwargs: Any) -> None:
-        accelerator, scheduler = self._accelerator, self.scheduler
-        if not accelerator.step_scheduler_with_optimizer:
+        scheduler = self.scheduler
+        if self._steps_per_update is None:
             scheduler.step(*args, **kwargs)
             return
-        own = [o for o in accelerator._optimizers if scheduler.optimizer in (o, o.optimizer)]
-        if not accelerator.sync_gradients or any(optimizer.step_was_skipped for optimizer in own):
+        own = [o for o in self._optimizers if scheduler.optimizer in (o, o.optimizer)]
+        if not self._accumulation.sync_gradients or any(optimizer.step_was_skipped for optimizer in own):
             return
-        for _ in range(1 if accelerator.split_batches else accelerator.num_processes):
+        for _ in range(self._steps_per_update):
             if not hasattr(scheduler, "total_steps") or scheduler.last_epoch < scheduler.total_steps:
                 scheduler.step(*args, **kwargs)

@@ -38,6 +38,6 @@ def describe(compressor: Compressor | None) -> str:
 
 def residuals_due(compressor: Compressor | None) -> Residuals | None:
     """The residuals that one of our compressors is going to add in this step."""
-    if isinstance(compressor, PowerSGD) and compressor._step < compressor.start_step:
-        return None
-    return compressor._residuals if type(compressor) in (PowerSGD, Quantize) else None  # type: ignore[union-attr]
+    if type(compressor) is PowerSGD or type(compressor) is Quantize:  # a subclass may do otherwise
+        return compressor.residuals_due
+    return None

@@ -24,7 +24,7 @@ class Gradients:
     parameters: list[torch.Tensor]
     tensors: list[torch.Tensor]
     flat: torch.Tensor
-    _corrected: set[str] = field(default_factory=set)  # whose residuals were added while packing
+    corrected: set[str] = field(default_factory=set)  # whose residuals were added while packing
 
 
 @runtime_checkable
@@ -61,16 +61,16 @@ class Residuals(dict[str, torch.Tensor]):
 
     def add_to(self, gradients: Gradients) -> None:
         for name, tensor in zip(gradients.names, gradients.tensors, strict=True):
-            if name in self and name not in gradients._corrected:
+            if name in self and name not in gradients.corrected:
                 tensor.add_(self.like(name, tensor))
-        gradients._corrected.clear()
+        gradients.corrected.clear()
 
     def write_corrected(
         self, gradients: Gradients, name: str, gradient: torch.Tensor, scale: float, out: torch.Tensor
     ) -> None:
         """Pack a gradient and add its residual in one pass over memory."""
         torch.add(self.like(name, out), gradient, alpha=scale, out=out)
-        gradients._corrected.add(name)
+        gradients.corrected.add(name)
 
 
 def all_finite(tensors: list[torch.Tensor]) -> bool:

@@ -32,7 +32,7 @@ class _Matrix:
 
 
 @dataclass
-class _Step:
+class _Reduction:
     """What has been done in the current reduction."""
 
     transport: Transport
@@ -84,7 +84,7 @@ class PowerSGD:
         self.warm_start = warm_start
         self.seed = seed
         self.in_use = False
-        self._current: _Step | None = None
+        self._current: _Reduction | None = None
         self.load_state_dict({"step": 0, "residuals": {}, "factors": {}})
 
     def __repr__(self) -> str:
@@ -95,50 +95,55 @@ class PowerSGD:
         """Whether only the sum of the workers' residuals matters. Rounding on the wire spoils that."""
         return self.dtype is None
 
+    @property
+    def residuals_due(self) -> Residuals | None:
+        """Those that the next reduction is going to add."""
+        return None if self._step < self.start_step else self._residuals
+
     def reduce(self, gradients: Gradients, transport: Transport) -> Iterator[Handle]:
-        step = self._current = self._current or _Step(transport)
-        step.buckets.append(gradients)
+        work = self._current = self._current or _Reduction(transport)
+        work.buckets.append(gradients)
         if self._step < self.start_step or gradients.flat.is_complex():
             yield from self._sum(gradients.flat, transport)
-            step.received.append(gradients.flat)
+            work.received.append(gradients.flat)
             return
         self._residuals.add_to(gradients)
         matrices, whole = self._as_matrices(gradients)
         for key, matrix in matrices.items():
             wide = matrix.to(_widened(matrix.dtype))
-            step.unsent.append(
+            work.unsent.append(
                 _Matrix(key, gradients, matrix, _torch.thin_product(wide, self._start(key, wide).T))
             )
-        step.unsent_whole += whole
-        if sum(t.nbytes for t in (*(m.left for m in step.unsent), *step.unsent_whole)) >= _GROUP_BYTES:
-            yield from self._send(step)
+        work.unsent_whole += whole
+        if sum(t.nbytes for t in (*(m.left for m in work.unsent), *work.unsent_whole)) >= _GROUP_BYTES:
+            yield from self._send(work)
 
     def finish(self, used: Set[str]) -> None:
-        step, self._current = self._current, None
-        if step is None:
+        work, self._current = self._current, None
+        if work is None:
             return
-        for wait in self._send(step):
+        for wait in self._send(work):
             wait()
-        if not all_finite(step.received):
-            for gradients in step.buckets:
+        if not all_finite(work.received):
+            for gradients in work.buckets:
                 gradients.flat.fill_(math.nan)
             return
         self._step += 1
-        tensors = {name: t for g in step.buckets for name, t in zip(g.names, g.tensors, strict=True)}
-        for matrix in reversed(step.matrices):  # the last ones are still in the cache
+        tensors = {name: t for g in work.buckets for name, t in zip(g.names, g.tensors, strict=True)}
+        for matrix in reversed(work.matrices):  # the last ones are still in the cache
             if self.batched:
                 self._finish_batched(matrix, used)
             elif matrix.key in used:
-                self._finish_layer(matrix, tensors[matrix.key], step.transport.size)
+                self._finish_layer(matrix, tensors[matrix.key], work.transport.size)
 
-    def _send(self, step: _Step) -> Iterator[Handle]:
+    def _send(self, work: _Reduction) -> Iterator[Handle]:
         """One power iteration on what is unsent, in two sums."""
-        matrices, whole, step.unsent, step.unsent_whole = step.unsent, step.unsent_whole, [], []
+        matrices, whole, work.unsent, work.unsent_whole = work.unsent, work.unsent_whole, [], []
         if not (parts := [matrix.left for matrix in matrices] + whole):
             return
         first, views = self._join(parts)
-        yield from self._sum(first, step.transport)
-        step.received.append(first)
+        yield from self._sum(first, work.transport)
+        work.received.append(first)
         for tensor, total in zip(whole, views[len(matrices) :], strict=True):
             tensor.copy_(total)
         if not matrices:
@@ -147,9 +152,9 @@ class PowerSGD:
             matrix.left = torch.linalg.qr(total.to(matrix.left.dtype)).Q
             matrix.own_right = _torch.thin_product(matrix.left.T, matrix.values.to(matrix.left.dtype))
         second, views = self._join([matrix.own_right for matrix in matrices])
-        error = yield from self._sum(second, step.transport)
-        step.received.append(second)
-        step.matrices += matrices
+        error = yield from self._sum(second, work.transport)
+        work.received.append(second)
+        work.matrices += matrices
         for matrix, total in zip(matrices, views, strict=True):
             matrix.right = total.to(matrix.left.dtype)
             if error is not None:

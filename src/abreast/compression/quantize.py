@@ -20,6 +20,11 @@ class Quantize:
     def __repr__(self) -> str:
         return self._name
 
+    @property
+    def residuals_due(self) -> Residuals:
+        """Those that the next reduction is going to add."""
+        return self._residuals
+
     def reduce(self, gradients: Gradients, transport: Transport) -> Iterator[Handle]:
         self._residuals.add_to(gradients)
         total = NarrowSum(gradients.flat, DTYPES[self._name], keep_error=self._feedback)

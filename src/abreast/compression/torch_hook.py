@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from abreast.comm import Handle, Team, Transport
-from abreast.comm.watchdog import POLL_SECONDS
+from abreast.comm import Handle, Transport
+from abreast.comm.watch import POLL_SECONDS, Watch
 from abreast.compression.base import Gradients
 
 
@@ -40,15 +40,16 @@ class HookBucket:
         return [part.view(t.shape) for part, t in zip(parts, self._gradients.tensors, strict=True)]
 
 
+CommHook = Callable[[Any, HookBucket], torch.futures.Future[torch.Tensor]]
+
+
 class TorchHook:
     """The hook gets undivided gradients, and its future's tensor becomes the gradient as it is."""
 
-    def __init__(
-        self, state: Any, hook: Callable[..., Any], team: Team, num_buckets: Callable[[], int]
-    ) -> None:
+    def __init__(self, state: object, hook: CommHook, watch: Watch, num_buckets: Callable[[], int]) -> None:
         self._state = state
         self._hook = hook
-        self._team = team
+        self._watch = watch
         self._num_buckets = num_buckets
         self._index = 0
 
@@ -62,7 +63,7 @@ class TorchHook:
             )
         ended = threading.Event()
         future.add_done_callback(lambda _: ended.set())
-        yield lambda: self._team.watchdog.wait(ended.wait, POLL_SECONDS)
+        yield lambda: self._watch.wait(ended.wait, POLL_SECONDS)
         result = future.wait()
         result = result[0] if isinstance(result, list) else result
         if not isinstance(result, torch.Tensor) or result.numel() != gradients.flat.numel():

@@ -2,31 +2,49 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from abreast.comm import Team
+from abreast.comm import Call, Op
 from abreast.data.source import Source
 from abreast.data.turn import Batch, Turn
 from abreast.errors import MismatchError
 
-_CALL = "a loader's next turn"
+_NEXT_TURN = Call(Op.LOADER, "its next turn")
 
 
-def check_same_data(source: Source, settings: dict[str, Any]) -> None:
+class _Outline(NamedTuple):
+    """Of a turn. Workers that go through the same batches must have the same."""
+
+    position: int
+    smallest: int
+    largest: int
+    mark: int
+
+
+class _Offer(NamedTuple):
+    """What a worker has for the next turn."""
+
+    num_batches: int
+    outline: _Outline | None  # None once its data has ended
+    has_spare: bool  # whether it has a batch to make fillers of
+
+
+def check_same_data(source: Source) -> None:
     """On all workers, at prepare. Also gives the user's generators the state of worker 0's."""
-    team = source.team
-    if team.size == 1:
+    if source.group.size == 1:
         return
-    facts = settings | (source.fingerprint() if source.shared else {})
-    replies = team.exchange("prepare (loader)", (facts, source.generator_states()), everyone=True)
+    facts: dict[str, object] = {"split": source.plan.split, "tail": source.plan.tail}
+    if source.shared:
+        facts |= source.sizes() | source.fingerprint()
+    own = (facts, source.generator_states())
+    replies = source.group.all_gather_object(Call(Op.PREPARE, "loader"), own, everyone=True)
     first, states = replies[0]
     for rank, (other, _) in replies.items():
         for name, value in first.items():
             if not _same(value, other.get(name)):
-                shown = isinstance(value, (int, str)) and not name.startswith(("the choice", "the sampler's"))
-                detail = f" ({value} and {other.get(name)})" if shown else ""
+                detail = f" ({value} and {other.get(name)})" if isinstance(value, (int, str)) else ""
                 raise MismatchError(
                     f"{name} differs between workers 0 and {rank}{detail}; all must build the same loader, "
                     'so seed random_split and the like, or use split="none" for data that is already split'
@@ -37,11 +55,11 @@ def check_same_data(source: Source, settings: dict[str, Any]) -> None:
 
 def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterator[Turn]:
     """Give all workers as many turns, and as many micro-batches in each, as `tail` asks."""
-    team, tail = source.team, source.plan.tail
+    group, tail = source.group, source.plan.tail
     spare: Batch | None = None
     own_spare = False
     for turn in itertools.chain(turns, itertools.repeat(None)):
-        if tail == "ragged" and not source.shared and not (turn and team.joining):
+        if tail == "ragged" and not source.shared and not (turn and group.inside_join):
             if turn is None:
                 return
             yield turn  # a worker on its own: there is nothing to agree on
@@ -50,10 +68,8 @@ def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterat
             position = turn.position
             if turn.batches and (not own_spare or tail != "pad"):  # padding comes from the epoch's start
                 spare, own_spare = turn.batches[0].kept(), True
-        outline = turn and (turn.position, turn.smallest, turn.largest, turn.mark)
-        own = (len(turn.batches) if turn else 0, outline, spare is not None)
-        replies = team.exchange(_CALL, own, everyone=tail != "ragged")
-        outlines = [other for _, other, _ in replies.values()]
+        offers = _all_gather_offers(source, turn, spare is not None)
+        outlines = [offer.outline for offer in offers.values()]
         if source.shared and len(set(outlines)) > 1:
             raise MismatchError(
                 f"the workers' streams differ in length or content, near batch {position}; seed the "
@@ -61,26 +77,36 @@ def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterat
             )
         if not any(outlines):
             return
-        if tail != "ragged" and not all(has_spare for _, _, has_spare in replies.values()):
-            lent = _borrow(team, min(rank for rank, reply in replies.items() if reply[2]), spare)
-            spare = spare or lent
+        if tail != "ragged" and not all(offer.has_spare for offer in offers.values()):
+            lender = min(rank for rank, offer in offers.items() if offer.has_spare)
+            lent = group.all_gather_object(
+                Call(Op.LOADER, "a filler"), spare if group.rank == lender else None
+            )
+            spare = spare or lent[lender]
         current = turn or Turn([], position, 0, 0)
         if not source.shared:
-            current.largest = max(other[2] for other in outlines if other)
-            current.smallest = min(other[1] if other else 0 for other in outlines)
+            current.largest = max(outline.largest for outline in outlines if outline)
+            current.smallest = min(outline.smallest if outline else 0 for outline in outlines)
         if current.batches or tail != "ragged":
-            for index in range(len(current.batches), max(count for count, _, _ in replies.values())):
+            for index in range(len(current.batches), max(offer.num_batches for offer in offers.values())):
                 assert spare is not None
-                current.batches.append(spare.repeated(filler=tail != "pad" or index > 0 or not own_spare))
+                is_padding = tail == "pad" and index == 0 and own_spare
+                current.batches.append(spare.repeated(filler=not is_padding))
         yield current
 
 
-def _borrow(team: Team, lender: int, spare: Batch | None) -> Batch:
-    """For a worker that has had no data to make a filler of."""
-    return team.exchange("a loader's filler", spare if team.rank == lender else None)[lender]  # type: ignore[no-any-return]
+def _all_gather_offers(source: Source, turn: Turn | None, has_spare: bool) -> dict[int, _Offer]:
+    """They travel as plain tuples, which keeps the message small."""
+    outline = None if turn is None else (turn.position, turn.smallest, turn.largest, turn.mark)
+    own = (0 if turn is None else len(turn.batches), outline, has_spare)
+    everyone = source.group.all_gather_object(_NEXT_TURN, own, everyone=source.plan.tail != "ragged")
+    return {
+        rank: _Offer(count, None if outline is None else _Outline(*outline), has_spare)
+        for rank, (count, outline, has_spare) in everyone.items()
+    }
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: object, second: object) -> bool:
     if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
         return type(first) is type(second) and bool(first == second)
     if first.shape != second.shape or first.dtype != second.dtype:

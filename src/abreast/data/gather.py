@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from abreast.comm import Team
-from abreast.data.cursor import Cursor
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.topology import Topology
+from abreast.data.passes import Pass
+from abreast.data.ticket import Ticket
 from abreast.errors import AbreastError, MismatchError
 from abreast.nested import children, leaves, map_tensors, rebuild
 
@@ -29,24 +31,24 @@ class _Part(NamedTuple):
         )
 
 
-def gather(value: Any, team: Team, cursor: Cursor, stride: int) -> Any:
-    """Every `stride`-th worker has samples of its own; those between share their sequences."""
-    batch, finished = cursor.batch, cursor.finished
-    if batch is not None:
-        own = _Part(value, batch.size + batch.filler_rows, batch.num_real)
+def gather(value: object, topology: Topology, ticket: Ticket | None, finished: Pass | None) -> Any:
+    """The value comes from the batch of `ticket`, or else from all batches of a `finished` pass."""
+    group = topology.workers
+    if ticket is not None:
+        own = _Part(value, ticket.length, ticket.num_real)
     elif finished is not None:
-        rows = sum(rows * turns for rows, _, turns in finished.handed) if finished.handed is not None else -1
-        own = _Part(value, rows, rows - finished.surplus, True, finished.handed)
+        own = _Part(value, finished.handouts.rows, finished.handouts.num_real, True, finished.handouts.runs)
     else:
         own = _Part(value, None, 0)
-    replies = team.exchange("gather", own if team.rank % stride == 0 else None)
+    # Of the workers that share sequences, the first speaks for all.
+    replies = group.all_gather_object(Call(Op.GATHER), own if topology.sequence.rank == 0 else None)
     result = _merge([part for part in replies.values() if part is not None])
-    return result if team.device.type == "cpu" else map_tensors(lambda t: t.to(team.device), result)
+    return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result)
 
 
-def mean(value: Any, weight: float, team: Team) -> torch.Tensor:
+def mean(value: Any, weight: float, group: WorkerGroup) -> torch.Tensor:
     tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
-    replies = team.exchange("mean", (tensor.tolist(), weight))
+    replies = group.all_gather_object(Call(Op.MEAN), (tensor.tolist(), weight))
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     parts = [(torch.tensor(v, dtype=wide, device="cpu"), w) for v, w in replies.values() if w]
     if len({part.shape for part, _ in parts}) > 1:
@@ -56,7 +58,7 @@ def mean(value: Any, weight: float, team: Team) -> torch.Tensor:
     dtype = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.float64
     if not isinstance(value, torch.Tensor) or dtype != tensor.dtype:
         return result  # of numbers and counts: in float64, which not every device has
-    return result.to(team.device, dtype)
+    return result.to(group.device, dtype)
 
 
 def _merge(parts: list[_Part]) -> Any:

@@ -12,10 +12,11 @@ import torch
 from torch.utils import data
 
 from abreast import rng
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.data import huggingface
 from abreast.data import plan as planning
 from abreast.data.plan import Piece, Plan, Share
-from abreast.data.source import Source, Trace, set_dataset_epoch
+from abreast.data.source import Seeds, Source, Trace, set_dataset_epoch
 from abreast.data.turn import Turn, make_turn
 from abreast.errors import MismatchError
 
@@ -36,8 +37,10 @@ Job = tuple[int, int, list[list[Any]]]  # epoch, seed, indices by micro-batch
 
 
 class Indexed(Source):
-    def __init__(self, loader: data.DataLoader[Any], plan: Plan, team: Team, seed: int) -> None:
-        super().__init__(loader, plan, team, seed)
+    def __init__(
+        self, loader: data.DataLoader[Any], plan: Plan, group: WorkerGroup, seeds: Seeds, number: int
+    ) -> None:
+        super().__init__(loader, plan, group, seeds, number)
         self.find_generators(self.samplers)
         self._stock = all(type(sampler) in _STOCK for sampler in self.samplers)
         self._stateful = [
@@ -70,7 +73,7 @@ class Indexed(Source):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for epoch in range(len(self._history), len(state["history"])):
-            with rng.Stream(self.order_seed(epoch)):
+            with rng.Generators(self.order_seed(epoch)):
                 deque(itertools.islice(self.samplers[0], state["history"][epoch]), maxlen=0)
         self._history = list(state["history"])
         for sampler, saved in zip(self._stateful, state["samplers"], strict=True):
@@ -103,12 +106,14 @@ class Indexed(Source):
                 yield epoch, self.load_seed(epoch, share.position), [piece.items for piece in ahead[-1][1]]
 
         self._jobs.current = jobs()
-        seeds = torch.Generator().manual_seed(rng.derive("loader workers", self.seed, epoch, self.plan.rank))
+        seeds = torch.Generator().manual_seed(
+            rng.derive("loader workers", self.seeds.base, epoch, self.plan.rank)
+        )
         for loaded in self.through_workers(self._fetcher, self._jobs, seeds):
             yield make_turn(*ahead.popleft(), loaded, self.whole, micro)
 
     def _order(self, epoch: int, trace: Trace, resumed: Trace | None) -> Iterator[list[Any]]:
-        """The sampler's batches, drawn from a stream that is the same on all workers.
+        """The sampler's batches, drawn from generators that are the same on all workers.
 
         A resumed pass is drawn again from its start, with the generators wound back. Once it has
         caught up they go forward again, since something else may have drawn from them meanwhile.
@@ -123,8 +128,8 @@ class Indexed(Source):
         replayed = not (self._stock or self._stateful or any(hasattr(s, "set_epoch") for s in self.samplers))
         if replayed:
             self._history.append(0)
-        stream, checksum = rng.Stream(self.order_seed(epoch)), 0
-        with stream:
+        generators, checksum = rng.Generators(self.order_seed(epoch)), 0
+        with generators:
             batches = iter(self.samplers[0])
             self.draw_base_seed(epoch)
             batch = next(batches, _END)
@@ -145,11 +150,11 @@ class Indexed(Source):
             if self._stock:
                 batch = next(batches, _END)
             else:
-                with stream:
+                with generators:
                     batch = next(batches, _END)
 
     def _compare(self, checksum: int) -> None:
-        if len(set(self.team.exchange("a loader's sampler", checksum).values())) > 1:
+        if len(set(self.group.all_gather_object(Call(Op.LOADER, "its sampler"), checksum).values())) > 1:
             raise MismatchError(
                 "the sampler gives another order on each worker; seed whatever it was built from, "
                 'or use split="none" if it is meant to yield only this worker\'s data'
@@ -197,8 +202,8 @@ def _plain(index: Any) -> Any:
     return type(index).__name__ if type(index).__repr__ is object.__repr__ else index
 
 
-def _digest(values: Any) -> str:
-    return hashlib.blake2b(repr(_plain(values)).encode(), digest_size=4).hexdigest()
+def _digest(values: object) -> bytes:
+    return hashlib.blake2b(repr(_plain(values)).encode(), digest_size=4).digest()
 
 
 def _facts(dataset: Any, name: str, depth: int = 0) -> dict[str, Any]:
@@ -215,8 +220,8 @@ def _facts(dataset: Any, name: str, depth: int = 0) -> dict[str, Any]:
             if tensor.layout == torch.strided:
                 rows = tensor.detach()[:: max(len(tensor) // 16, 1)].flatten()
                 facts[f"the content of tensor {number} of {name}"] = rows[:: max(len(rows) // 256, 1)].cpu()
-    elif hasattr(getattr(dataset, "_indices", None), "column"):  # Hugging Face's, shuffled or split
-        facts[f"the choice of indices in {name}"] = _digest(dataset._indices.column(0)[:256].to_pylist())
+    elif (indices := huggingface.first_indices(dataset, 256)) is not None:
+        facts[f"the choice of indices in {name}"] = _digest(indices)
     elif depth < 3:
         for attribute, inner in getattr(dataset, "__dict__", {}).items():
             if isinstance(inner, data.Dataset):

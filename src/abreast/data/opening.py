@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from abreast.comm import Team
+from abreast.comm.topology import Topology
+from abreast.data import huggingface
 from abreast.data.indexed import Indexed
 from abreast.data.plan import Plan
-from abreast.data.source import Source, sampler_chain, unchanged
+from abreast.data.source import Seeds, Source, sampler_chain, unchanged
 from abreast.data.streams import Iterated, Streamed
 from abreast.errors import check_choice
 
 
-def open_source(loader: Any, split: str, tail: str, team: Team, rank: int, size: int, seed: int) -> Source:
-    """`rank` and `size` count the workers that get different samples."""
+def open_source(loader: Any, split: str, tail: str, topology: Topology, seeds: Seeds, number: int) -> Source:
+    rank, size = topology.data_rank, topology.data_size
     check_choice("split", split, ("samples", "batches", "none"))
     check_choice("tail", tail, ("exact", "pad", "ragged"))
     is_dataset = isinstance(loader, data.Dataset) and not isinstance(loader, data.IterableDataset)
@@ -39,13 +40,13 @@ def open_source(loader: Any, split: str, tail: str, team: Team, rank: int, size:
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     plan = Plan(split, tail, rank, size, batch_size if isinstance(batch_size, int) else None)
     kind = Streamed if isinstance(loader.dataset, data.IterableDataset) else Indexed
-    return kind(loader, plan, team, seed)
+    return kind(loader, plan, topology.workers, seeds, number)
 
 
 def _already_split(loader: Any, size: int) -> bool:
     if not isinstance(loader, data.DataLoader):
         return False
-    if getattr(loader.dataset, "_distributed", None) is not None:  # datasets' split_dataset_by_node
+    if huggingface.is_split_by_node(loader.dataset):
         return True
     for sampler in sampler_chain(loader):
         if isinstance(sampler, data.DistributedSampler) and (sampler.num_replicas > 1 or size == 1):

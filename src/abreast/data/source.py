@@ -1,48 +1,85 @@
 """What map-style data and streams have in common: settings, generators and loader workers."""
 
+import abc
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from abreast import _torch, rng
-from abreast.comm import Team
+from abreast.comm import WorkerGroup
 from abreast.data.plan import Plan
 from abreast.data.turn import Turn
 from abreast.preemption import shield_loader_worker
+
+AnyGenerator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
 
 Trace = dict[str, Any]
 """What a source notes during a pass, so that the pass can be continued from a checkpoint."""
 
 
-class Source:
-    def __init__(self, loader: DataLoader[Any], plan: Plan, team: Team, seed: int) -> None:
+@dataclass
+class Seeds:
+    """Shared by the loaders of a run. A checkpoint's replace the run's."""
+
+    base: int
+
+
+class Place(NamedTuple):
+    """Where a loader's next pass starts."""
+
+    epoch: int
+    position: int = 0  # in the source's batches
+    source: dict[str, Any] | None = None  # its `state_dict`
+    random: rng.State | None = None  # of the loop's generators
+
+
+class Source(abc.ABC):
+    def __init__(
+        self, loader: DataLoader[Any], plan: Plan, group: WorkerGroup, seeds: Seeds, number: int
+    ) -> None:
         self.loader = loader
         self.dataset: Any = loader.dataset
         self.plan = plan
-        self.team = team
-        self.seed = seed
+        self.group = group
+        self.seeds = seeds
+        self.number = number  # among the loaders of its run
+        self.seconds = 0.0  # spent on loading, without waits for other workers
         self.whole = loader.batch_sampler is None
         self.shared = plan.split != "none"  # whether all workers go through the same batches
         self.samplers = sampler_chain(loader)
         self.own_generator = None if loader.generator is torch.default_generator else loader.generator
-        self.generators: list[Any] = []
-        self._loading = rng.Stream()
+        self.generators: list[AnyGenerator] = []
+        self._loading = rng.Generators()
         self._inner: DataLoader[Any] | None = None
 
+    @abc.abstractmethod
     def turns(
         self, epoch: int, skip: int, micro: int | None, trace: Trace, resumed: Trace | None
     ) -> Iterator[Turn]:
-        raise NotImplementedError
+        """Those of one pass, after its first `skip` batches. `resumed` is the trace of a saved pass."""
 
+    @abc.abstractmethod
     def must_agree(self, micro: int | None) -> bool:
         """Whether the workers have to tell each other, in every turn, what they have."""
-        raise NotImplementedError
+
+    def sizes(self) -> dict[str, object]:
+        sized = isinstance(self.dataset, Sized) and bool(self.samplers)
+        return {
+            "the length of the data set": len(self.dataset) if sized else None,
+            "the batch size": self.plan.batch_size,
+            "drop_last": getattr(self.loader.batch_sampler, "drop_last", None),
+        }
+
+    def signature(self) -> dict[str, object]:
+        """What a checkpoint must match."""
+        return {"split": self.plan.split, "the number of its generators": len(self.generators)} | self.sizes()
 
     def fingerprint(self) -> dict[str, Any]:
         """What must be equal on all workers that go through the same batches."""
@@ -63,25 +100,27 @@ class Source:
 
     def find_generators(self, holders: list[Any]) -> None:
         """The user's own random generators, on which the order may depend."""
-        kinds = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-        values = [self.loader.generator, *(v for h in holders for v in getattr(h, "__dict__", {}).values())]
-        found = {id(v): v for v in values if isinstance(v, kinds) and not isinstance(v, random.SystemRandom)}
-        self.generators = [value for value in found.values() if value is not torch.default_generator]
+        values = [self.loader.generator]
+        for holder in holders:
+            values += getattr(holder, "__dict__", {}).values()
+        found = {id(value): value for value in values if isinstance(value, AnyGenerator)}
+        self.generators = [
+            generator
+            for generator in found.values()
+            if generator is not torch.default_generator and not isinstance(generator, random.SystemRandom)
+        ]
 
     def generator_states(self) -> list[Any]:
-        return [
-            g.bit_generator.state
-            if isinstance(g, np.random.Generator)
-            else (g.getstate() if isinstance(g, random.Random) else g.get_state())
-            for g in self.generators
-        ]
+        return [_state_of(generator) for generator in self.generators]
 
     def set_generator_states(self, states: list[Any]) -> None:
         for generator, state in zip(self.generators, states, strict=True):
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = state
+            elif isinstance(generator, random.Random):
+                generator.setstate(state)
             else:
-                (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+                generator.set_state(state)
 
     def draw_base_seed(self, epoch: int) -> None:
         """Take from the user's generator what a plain DataLoader takes at the start of a pass."""
@@ -90,15 +129,15 @@ class Source:
             torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
 
     def order_seed(self, epoch: int) -> int:
-        return rng.derive("order", self.seed, epoch, None if self.shared else self.plan.rank)
+        return rng.derive("order", self.seeds.base, epoch, None if self.shared else self.plan.rank)
 
     def load_seed(self, epoch: int, position: int = 0) -> int:
         """By batch and not by loader worker, so that a resumed pass augments as the unbroken one."""
-        return rng.derive("load", self.seed, epoch, self.plan.rank, position)
+        return rng.derive("load", self.seeds.base, epoch, self.plan.rank, position)
 
     def loading(self, epoch: int, position: int) -> contextlib.AbstractContextManager[None]:
         """Around loading in this process. Workers that share sequences must augment alike."""
-        if self.plan.size == self.team.size:
+        if self.plan.size == self.group.size:
             return contextlib.nullcontext()
         return self._loading.reseeded(self.load_seed(epoch, position))
 
@@ -124,7 +163,7 @@ class Source:
 
     def pinned(self, data: Any) -> Any:
         """For batches that are made in this process."""
-        return _torch.pin_memory(data) if self.loader.pin_memory and self.team.device.type != "cpu" else data
+        return _torch.pin_memory(data) if self.loader.pin_memory and self.group.device.type != "cpu" else data
 
 
 def set_dataset_epoch(dataset: Any, epoch: int) -> None:
@@ -149,6 +188,12 @@ def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
 
 def unchanged(item: Any) -> Any:
     return item
+
+
+def _state_of(generator: AnyGenerator) -> object:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def _start_worker(dataset: Any, user_function: Callable[[int], None] | None, number: int) -> None:

@@ -9,12 +9,15 @@ import torch
 from torch.utils import data
 
 from abreast import rng
-from abreast.comm import Team, messages
+from abreast.comm import WorkerGroup, pickling
+from abreast.data import huggingface
 from abreast.data import plan as planning
 from abreast.data.plan import Piece, Plan, Share
-from abreast.data.source import Source, Trace, set_dataset_epoch
+from abreast.data.source import Seeds, Source, Trace, set_dataset_epoch
 from abreast.data.turn import Turn, make_turn, mark_of
 from abreast.errors import CheckpointError
+
+_MARKED_TURNS = 4  # in which workers compare the content of their streams
 
 
 class Iterated(data.IterableDataset[Any]):
@@ -34,8 +37,10 @@ class Iterated(data.IterableDataset[Any]):
 
 
 class Streamed(Source):
-    def __init__(self, loader: data.DataLoader[Any], plan: Plan, team: Team, seed: int) -> None:
-        super().__init__(loader, plan, team, seed)
+    def __init__(
+        self, loader: data.DataLoader[Any], plan: Plan, group: WorkerGroup, seeds: Seeds, number: int
+    ) -> None:
+        super().__init__(loader, plan, group, seeds, number)
         self.samplers = []
         self.find_generators([self.dataset, getattr(self.dataset, "batches", None)])
         self._reader = _Reader(loader, plan)
@@ -66,9 +71,9 @@ class Streamed(Source):
         direct = bool(resumed and resumed["direct"] and self._stateful)
         if resumed and not direct:
             self.set_generator_states(resumed["start"])
-        dice = rng.Stream(self.order_seed(epoch), resumed["dice"] if resumed and direct else None)
+        generators = rng.Generators(self.order_seed(epoch), resumed["dice"] if resumed and direct else None)
         trace.update(
-            start=self.generator_states(), ended=False, dice=dice, first=resumed and resumed["first"]
+            start=self.generator_states(), ended=False, dice=generators, first=resumed and resumed["first"]
         )
         trace["stream"] = copy.deepcopy(self.dataset.state_dict()) if self._stateful else None
         if resumed and direct:
@@ -78,20 +83,20 @@ class Streamed(Source):
             return
         if not direct:
             self.draw_base_seed(epoch)
-        batches = self._read(dice, trace, direct)
+        batches = self._read(generators, trace, direct)
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
         offset = skip if direct else 0
         for share in planning.shares(batches, self.plan, skip - offset):
             yield self._collate(Share(*share[:-1], share.position + offset), epoch, micro)
 
-    def _read(self, dice: rng.Stream, trace: Trace, direct: bool) -> Iterator[list[Any]]:
-        """The stream draws from `dice`, so that it shuffles alike on all workers and in a replay."""
+    def _read(self, generators: rng.Generators, trace: Trace, direct: bool) -> Iterator[list[Any]]:
+        """The stream draws from `generators`, so that it shuffles alike on all workers and in a replay."""
         if trace["ended"]:
             self._may_be_spent = True
             return
         retry, self._may_be_spent = self._may_be_spent and not direct, False
         batches = self._reader.batches(trace)
-        with dice:
+        with generators:
             batch = next(batches, None)
             if batch is None and retry:  # the state that it was given stood at the end of an epoch
                 trace["ended"] = False
@@ -106,7 +111,7 @@ class Streamed(Source):
                 )
         while batch is not None:
             yield batch
-            with dice:
+            with generators:
                 batch = next(batches, None)
 
     def _collate(self, share: Share, epoch: int, micro: int | None) -> Turn:
@@ -120,10 +125,10 @@ class Streamed(Source):
     def _turns_through_workers(self, epoch: int, skip: int, micro: int | None) -> Iterator[Turn]:
         seeds = self.own_generator if self.shared else None
         seeds = seeds or torch.Generator().manual_seed(self.order_seed(epoch))
-        self._reader.orders.numpy()[:] = (epoch, self.order_seed(epoch), self.load_seed(epoch), micro or 0)
+        self._reader.settings.numpy()[:] = (epoch, self.order_seed(epoch), self.load_seed(epoch), micro or 0)
         items = self.through_workers(self._reader, None, seeds)
         if not self._reader.collates:
-            for share in planning.shares(map(messages.decode, items), self.plan, skip):
+            for share in planning.shares(map(pickling.decode, items), self.plan, skip):
                 yield self._collate(share, epoch, micro)
             return
         for position, (outline, sizes, loaded) in enumerate(itertools.islice(items, skip, None), skip + 1):
@@ -149,9 +154,9 @@ class _Reader(data.IterableDataset[Any]):
         # there they hand over raw samples.
         self.collates = plan.split != "batches" and plan.tail != "pad"
         # Epoch, order seed, load seed, micro-batch size. Shared, so that persistent workers see it.
-        self.orders = torch.zeros(4, dtype=torch.int64, device="cpu")
+        self.settings = torch.zeros(4, dtype=torch.int64, device="cpu")
         if loader.num_workers:
-            self.orders.share_memory_()
+            self.settings.share_memory_()
 
     def batches(self, trace: Trace) -> Iterator[list[Any]]:
         samples, size = iter(self._dataset), self._batch_size or 1
@@ -163,11 +168,9 @@ class _Reader(data.IterableDataset[Any]):
 
     def mark(self, share: Share) -> int:
         plan = self._plan
-        return (
-            mark_of(share.spare)
-            if plan.split != "none" and plan.size > 1 and share.position <= 4 * plan.size
-            else 0
-        )
+        if plan.split == "none" or plan.size == 1 or share.position > _MARKED_TURNS * plan.size:
+            return 0
+        return mark_of(share.spare)
 
     def collate(self, share: Share, micro: int | None) -> tuple[list[Piece], list[Any]]:
         whole = self._batch_size is None
@@ -176,7 +179,7 @@ class _Reader(data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """In a loader worker."""
-        epoch, order_seed, load_seed, micro = self.orders.tolist()
+        epoch, order_seed, load_seed, micro = self.settings.tolist()
         worker = data.get_worker_info()
         assert worker is not None
         set_dataset_epoch(self._dataset, epoch)
@@ -184,25 +187,18 @@ class _Reader(data.IterableDataset[Any]):
             rng.seed_all(rng.derive(order_seed, worker.id))
         batches = self.batches({"ended": False})
         if not self.collates:
-            yield from map(messages.encode, batches)
+            yield from map(pickling.encode, batches)
             return
-        dice = rng.Stream()  # collation differs by worker, and must not disturb the stream's shuffling
+        generators = (
+            rng.Generators()
+        )  # collation differs by worker, and must not disturb the stream's shuffling
         for share in planning.shares(batches, self._plan):
             outline = (share.smallest, share.largest, self.mark(share))
-            with dice.reseeded(rng.derive(load_seed, worker.id, share.position)):
+            with generators.reseeded(rng.derive(load_seed, worker.id, share.position)):
                 pieces, loaded = self.collate(share, micro or None)
             yield outline, [(len(p.items), p.num_real, p.filler) for p in pieces], loaded
 
 
 def _resumes_exactly(dataset: Any) -> bool:
-    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
-        return False
-    # The state of a Hugging Face stream leaves out what waits in its shuffle buffer.
-    stages: list[Any] = [getattr(dataset, "_ex_iterable", None)]
-    while stages:
-        stage = stages.pop()
-        if "BufferShuffled" in type(stage).__name__:
-            return False
-        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-        stages += getattr(stage, "ex_iterables", [])
-    return True
+    has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+    return has_state and not huggingface.has_shuffle_buffer(dataset)

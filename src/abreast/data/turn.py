@@ -19,7 +19,6 @@ class Batch:
     size: int  # its samples, padding included
     num_real: int  # these come first
     filler: bool = False
-    filler_rows: int = 0  # in a whole share: those of its filler micro-batches, which come last
 
     @property
     def weight(self) -> int:

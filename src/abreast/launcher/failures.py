@@ -25,8 +25,7 @@ def collect(notes: Path, exit_codes: dict[int, int]) -> list[Failure]:
         if note["stalled"]:
             who = ", ".join(f"worker {other}" for other in note["stalled"][:8]) + " stalled"
         text = f"{note['text']}\nabreast: {who}: {note['summary']}"
-        consequence = note["kind"] == "WorkerError" or "Connection closed by peer" in note["summary"]
-        failures[rank] = Failure(rank, 1, consequence, note["time"], note["summary"], text)
+        failures[rank] = Failure(rank, 1, note["consequence"], note["time"], note["summary"], text)
     for rank, code in exit_codes.items():
         if code and rank not in failures:
             summary = f"exited with code {code}"

@@ -48,13 +48,22 @@ def main() -> None:
         raise SystemExit(1) from None
 
 
+def _is_consequence(error: Exception) -> bool:
+    """Whether this worker may only have noticed that another one was gone, in our calls or in torch's."""
+    if type(error).__name__ == "WorkerError":
+        return True
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    module = innermost.f_globals.get("__name__", "")
+    return isinstance(error, RuntimeError) and module == "torch.distributed.distributed_c10d"
+
+
 def _leave_note(path: str, error: Exception) -> None:
     trace = error.__traceback__
     while trace and (trace.tb_frame.f_globals is globals() or trace.tb_frame.f_globals is vars(runpy)):
         trace = trace.tb_next
     note = {
         "time": time.time(),
-        "kind": type(error).__name__,
+        "consequence": _is_consequence(error),
         "summary": f"{type(error).__name__}: {error}".splitlines()[0],
         "text": "".join(traceback.format_exception(type(error), error, trace)).rstrip(),
         "stalled": getattr(error, "stalled", []) if type(error).__name__ == "StallError" else [],

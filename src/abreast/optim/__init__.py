@@ -1,1 +1,1 @@
-"""The update: guarding and counting `optimizer.step`, sharding it, and clipping before it."""
+"""A prepared optimizer's step: plain, fused or sharded, and clipping before it."""

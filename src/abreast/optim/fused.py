@@ -4,7 +4,7 @@ That Python takes longer than the kernel for a small model, or for one of many s
 The kernel and its arguments are torch's own, so the results are the same to the bit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ Work = tuple[list[torch.Tensor], list[Any], list[Any]]
 """The weights, gradients and states that one parameter group has to update."""
 
 
-def is_candidate(optimizer: torch.optim.Optimizer, step: Any, device: torch.device) -> bool:
+def is_candidate(optimizer: torch.optim.Optimizer, step: Callable[..., object], device: torch.device) -> bool:
     adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and bool(optimizer.defaults["fused"])
     return adam and device.type == "cpu" and _torch.is_stock_step(optimizer, step)
 

@@ -4,6 +4,7 @@ Between steps nothing is partial but `optimizer.state`: every worker has whole g
 weights of its own, so code that reads or edits them works as in one process.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 
 from abreast import _torch
-from abreast.comm.replicate import replicate
-from abreast.comm.team import Replies, Team
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.replicate import broadcast_nested, broadcast_tensors
 from abreast.errors import AbreastError
 from abreast.optim import fused, partition
+from abreast.parameters import ParameterTable, parameters_of
 
 # Exact classes: a subclass may well look at a whole tensor.
 _ELEMENT_WISE = {
@@ -25,11 +27,13 @@ _ELEMENT_WISE = {
 # These couple all parameters, through a line search, a global norm or a global step size.
 _COUPLED = ("LBFGS", "SAM", "Prodigy", "DAdapt", "DoG", "ZeroRedundancyOptimizer")
 
+_PARTIAL: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+
 
 @dataclass
 class Shard:
     parameter: torch.Tensor
-    home: torch.Tensor  # the parameter's memory, inside a flat buffer
+    place: torch.Tensor  # the parameter's memory, inside a flat buffer
     address: int  # of that memory
     spans: dict[int, tuple[int, int]]  # by owner; elements count in the order of memory
     piece: torch.Tensor | None  # what this worker's optimizer sees: the parameter, a slice, or nothing
@@ -40,23 +44,23 @@ class Shard:
         whole, piece = self.parameter.grad, self.piece
         if piece is self.parameter or piece is None or whole is None:
             return whole
-        if whole.is_sparse or whole.stride() != self.home.stride() or whole.data_ptr() != self._viewed:
-            flat = in_memory_order(whole.to_dense(), self.home)
+        if whole.is_sparse or whole.stride() != self.place.stride() or whole.data_ptr() != self._viewed:
+            flat = in_memory_order(whole.to_dense(), self.place)
             piece.grad, self._viewed = flat[slice(*self.spans[rank])], flat.data_ptr()
         return piece.grad
 
-    def come_home(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def move_into_place(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """For a parameter whose storage could not move, or that `p.data = ...` has pointed elsewhere.
 
-        If other tensors see its present place, it must go back after the step: returns it and the place.
+        If other tensors see its present memory, it must go back after the step: returns it and that memory.
         """
-        place = self.parameter.data
-        self.parameter.data = self.home.copy_(place)
-        return (self.parameter, place) if _torch.has_aliases(place) else None
+        elsewhere = self.parameter.data
+        self.parameter.data = self.place.copy_(elsewhere)
+        return (self.parameter, elsewhere) if _torch.has_aliases(elsewhere) else None
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def holds_only_a_part(optimizer: torch.optim.Optimizer) -> bool:
+    return optimizer in _PARTIAL
 
 
 def check_shardable(optimizer: torch.optim.Optimizer) -> None:
@@ -75,45 +79,57 @@ class ShardedStep:
 
     def __init__(
         self,
-        team: Team,
+        group: WorkerGroup,
         optimizer: torch.optim.Optimizer,
         step: Callable[..., Any],
         number: int,
-        index_of: Mapping[int, int],
+        parameters: ParameterTable,
     ) -> None:
         self.shards: dict[int, Shard] = {}  # by the id of the parameter
-        self._team = team
+        self._group = group
         self._optimizer = optimizer
         self._own_step = _torch.without_hooks(optimizer, step)
-        self._fused = fused.is_candidate(optimizer, step, team.device)
-        self._index_of = index_of
-        self._call = f"optimizer.step (optimizer {number})"
-        # On a channel of its own, the step cannot meet any other call, and so needs no announcement.
-        self._private = team.device.type == "cpu"
-        self._channel = team.open_channel() if self._private else team.data
+        self._fused = fused.is_candidate(optimizer, step, group.device)
+        self._index_of = parameters.index_of
+        self._call = Call(Op.OPTIMIZER_STEP, owner=number)
+        # On a transport of its own, the step cannot meet any other call, and so needs no announcement.
+        self._has_own_transport = group.device.type == "cpu"
+        self._transport = group.open_transport() if self._has_own_transport else group.transport
         self._flats: list[tuple[torch.Tensor, list[int]]] = []
-        optimizer.register_state_dict_pre_hook(_refuse_state_dict)
-        optimizer.register_load_state_dict_post_hook(lambda _: self.cut_state())
+        self._hooks = [
+            optimizer.register_state_dict_pre_hook(_refuse_state_dict),
+            optimizer.register_load_state_dict_post_hook(lambda _: self.cut_state()),
+        ]
+        _PARTIAL.add(optimizer)
         self.cut_state()
 
     def __call__(self, **options: Any) -> Any:
-        team = self._team
+        group = self._group
         _torch.run_step_hooks(self._optimizer, self._own_step, after=False)
-        if self._private and not team.joining:
-            team.watchdog.enter(self._call)
-        elif len(replies := team.exchange(self._call)) < team.size:
-            self._brief_dry_workers(min(replies))
+        if self._has_own_transport and not group.inside_join:
+            group.watch.enter(self._call)
+        elif len(active := group.all_gather_object(self._call, None)) < group.size:
+            self._update_joined_workers(min(active))
         result = self._step(options)
         _torch.run_step_hooks(self._optimizer, self._own_step, after=True)
         return result
 
-    def serve(self, call: str, replies: Replies) -> None:
+    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
         if call == self._call:
-            self._brief_dry_workers(min(replies))
+            self._update_joined_workers(min(values))
             self._step({})
 
+    def release(self) -> None:
+        """With only a part of its state, the optimizer would go on silently wrong. So it refuses to."""
+        for hook in self._hooks:
+            hook.remove()
+        if self.shards:
+            _refuse_until_loaded(self._optimizer)
+        else:
+            _PARTIAL.discard(self._optimizer)
+
     def state_dict(self) -> dict[str, Any]:
-        """What a dry worker falls behind on. It has kept its part of the state up to date."""
+        """What a joined worker falls behind on. It has kept its part of the state up to date."""
         groups = self._optimizer.param_groups
         return {"groups": [{key: value for key, value in g.items() if key != "params"} for g in groups]}
 
@@ -133,7 +149,7 @@ class ShardedStep:
     def _cut(self, shard: Shard, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or len(shard.spans) == 1 or value.ndim == 0:
             return value
-        return in_memory_order(value, shard.home)[slice(*shard.spans[self._team.rank])].clone()
+        return in_memory_order(value, shard.place)[slice(*shard.spans[self._group.rank])].clone()
 
     def _assign(self, parameters: list[torch.Tensor]) -> None:
         kinds = defaultdict(list)
@@ -143,25 +159,25 @@ class ShardedStep:
             kinds[parameter.dtype, type(self._optimizer) in _ELEMENT_WISE and not sparse].append(parameter)
         for (dtype, can_cut), members in kinds.items():
             divide = partition.slices if can_cut else partition.whole_tensors
-            parts = divide([parameter.numel() for parameter in members], self._team.size)
-            flat = self._channel.empty(sum(parts.sizes), dtype, self._team.device)
+            parts = divide([parameter.numel() for parameter in members], self._group.size)
+            flat = self._transport.empty(sum(parts.sizes), dtype, self._group.device)
             self._flats.append((flat, parts.sizes))
             for index, parameter in enumerate(members):
-                home = _torch.alias(flat, parts.starts[index], parameter)
+                place = _torch.alias(flat, parts.starts[index], parameter)
                 spans = parts.spans(index, parameter.numel())
-                piece = parameter if self._team.rank in spans else None
+                piece = parameter if self._group.rank in spans else None
                 if piece is not None and len(spans) > 1:
-                    piece = in_memory_order(home, home)[slice(*spans[self._team.rank])]
-                self.shards[id(parameter)] = Shard(parameter, home, home.data_ptr(), spans, piece)
+                    piece = in_memory_order(place, place)[slice(*spans[self._group.rank])]
+                self.shards[id(parameter)] = Shard(parameter, place, place.data_ptr(), spans, piece)
                 _torch.move_storage(parameter, _torch.alias(flat, parts.starts[index], parameter))
 
     def _step(self, options: dict[str, Any]) -> Any:
-        optimizer, shards, rank = self._optimizer, self.shards, self._team.rank
+        optimizer, shards, rank = self._optimizer, self.shards, self._group.rank
         active = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
         if new := [p for parameters in active for p in parameters if id(p) not in shards]:
             self._assign(new)
-        visitors = [s.come_home() for s in shards.values() if s.parameter.data_ptr() != s.address]
-        waits = [self._channel.all_gather_later(flat, sizes) for flat, sizes in self._flats]
+        moved = [s.move_into_place() for s in shards.values() if s.parameter.data_ptr() != s.address]
+        waits = [self._transport.all_gather_later(flat, sizes) for flat, sizes in self._flats]
         works: list[fused.Work] = []
         for parameters in active:
             own = [shard for p in parameters if (shard := shards[id(p)]).piece is not None]
@@ -173,8 +189,8 @@ class ShardedStep:
         result = None if done else self._step_on_pieces(works, options)
         for wait in waits:
             wait()
-        for parameter, place in filter(None, visitors):
-            parameter.data = place.copy_(parameter.detach())
+        for parameter, elsewhere in filter(None, moved):
+            parameter.data = elsewhere.copy_(parameter.detach())
         for parameters in active:
             torch.autograd.graph.increment_version(parameters)
         return result
@@ -183,9 +199,9 @@ class ShardedStep:
         """For as long as it steps, the optimizer takes this worker's pieces for its parameters."""
         groups, state = self._optimizer.param_groups, self._optimizer.state
         originals = [group["params"] for group in groups]
-        lent = {
-            p: own for ps, _, states in works for p, own in zip(ps, states, strict=True) if p not in state
-        }
+        lent: dict[torch.Tensor, dict[str, Any]] = {}  # the state of slices, kept under their parameters
+        for pieces, _, states in works:
+            lent.update((piece, own) for piece, own in zip(pieces, states, strict=True) if piece not in state)
         try:
             for group, (pieces, _, _) in zip(groups, works, strict=True):
                 group["params"] = pieces
@@ -198,13 +214,13 @@ class ShardedStep:
             for piece in lent:
                 state.pop(piece, None)
 
-    def _brief_dry_workers(self, source: int) -> None:
+    def _update_joined_workers(self, source: int) -> None:
         """They have not seen what the loop did to gradients, weights and learning rates."""
         parameters = parameters_of(self._optimizer)
         brief = (self.state_dict(), [parameter.grad for parameter in parameters])
-        settings, gradients = replicate(self._team, "join (optimizer.step)", brief, source)
-        self._team.broadcast(parameters, source)
-        if self._team.rank != source:
+        settings, gradients = broadcast_nested(self._group, Call(Op.JOIN_ALIGN, "step"), brief, source)
+        broadcast_tensors(self._group, parameters, source)
+        if self._group.rank != source:
             self.load_state_dict(settings)
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
@@ -217,6 +233,25 @@ def in_memory_order(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
             like.shape, like.stride(), dtype=tensor.dtype, device=tensor.device
         ).copy_(tensor)
     return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _refuse_until_loaded(optimizer: torch.optim.Optimizer) -> None:
+    def refuse_step(*_: object) -> None:
+        raise AbreastError(
+            "this optimizer holds only a part of its state, and its run has been closed; make a new "
+            "optimizer and a new run, and use run.load"
+        )
+
+    def allow(_: torch.optim.Optimizer) -> None:
+        for hook in refusals:
+            hook.remove()
+        _PARTIAL.discard(optimizer)
+
+    refusals = [
+        optimizer.register_step_pre_hook(refuse_step),
+        optimizer.register_state_dict_pre_hook(_refuse_state_dict),
+    ]
+    optimizer.register_load_state_dict_post_hook(allow)
 
 
 def _refuse_state_dict(_: torch.optim.Optimizer) -> None:

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from abreast import _torch
-from abreast.comm import Team
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.differentiable import Route, all_to_all
 from abreast.errors import ShapeError
 from abreast.layout import split_sizes
-from abreast.sequence.groups import team_of
-from abreast.sequence.reshard import Route, check_alike, describe, exchange
+from abreast.sequence.groups import workers_of
+from abreast.sequence.reshard import check_alike, describe
 
 
 @_torch.eager
@@ -21,7 +22,7 @@ def sequence_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     *,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     is_causal: bool = False,
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
@@ -33,11 +34,11 @@ def sequence_attention(
     `key` and `value` may have fewer heads than `query`. `attn_mask` covers the whole sequence, is
     the same on all workers, and may be combined with `is_causal`.
     """
-    team = team_of(group, query.device)
+    workers = workers_of(group, query.device)
     mask_shape = None if attn_mask is None else tuple(attn_mask.shape)
     kind = f"{describe(query, key, value)}, is_causal={bool(is_causal)}, mask {mask_shape}"
     shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
-    everyone = list(team.exchange("sequence_attention", (kind, shapes)).values())
+    everyone = list(workers.all_gather_object(Call(Op.SEQUENCE_ATTENTION), (kind, shapes)).values())
     check_alike("sequence_attention", everyone, free_axis=2)
     for _, other in everyone:
         _check_shapes(*other)
@@ -52,18 +53,17 @@ def sequence_attention(
 
     # Each worker takes some query heads, and whichever key/value heads those use.
     ratio = heads // key.shape[1]
-    counts = split_sizes(heads, team.size)
+    counts = split_sizes(heads, workers.size)
     query_heads = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
     key_heads = [(low // ratio, -(-high // ratio)) if high > low else (0, 0) for low, high in query_heads]
     wanted = [(query, query_heads), (key, key_heads), (value, key_heads)]
     if query_lengths == key_lengths:
-        query, key, value = _to_heads(wanted, query_lengths, team)
+        query, key, value = _to_heads(wanted, query_lengths, workers)
     else:
-        query, key, value = _to_heads(wanted[:1], query_lengths, team) + _to_heads(
-            wanted[1:], key_lengths, team
-        )
+        (query,) = _to_heads(wanted[:1], query_lengths, workers)
+        key, value = _to_heads(wanted[1:], key_lengths, workers)
 
-    low, high = query_heads[team.rank]
+    low, high = query_heads[workers.rank]
     if attn_mask is not None:
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
         attn_mask = attn_mask if attn_mask.shape[1] == 1 else attn_mask[:, low:high]
@@ -73,7 +73,7 @@ def sequence_attention(
                 attn_mask & causal if attn_mask.dtype == torch.bool else attn_mask.where(causal, -math.inf)
             )
             is_causal = False
-    if high == low:  # fewer heads than workers; the empty result keeps this one in the backward exchanges
+    if high == low:  # fewer heads than workers; the empty result keeps this one in the backward all-to-alls
         result = query[..., :1] * key.sum() * value.sum(2, keepdim=True)
     else:
         regular = key.shape[1] == 1 or (low % ratio == 0 and high % ratio == 0)
@@ -89,25 +89,29 @@ def sequence_attention(
     if torch.is_autocast_enabled(query.device.type) and result.dtype != torch.float64:
         result = result.to(torch.get_autocast_dtype(query.device.type))  # also where there were no heads
     # As [batch, length, heads, dim], which is how the output projection wants it.
-    return exchange(result.transpose(1, 2), team, Route(1, query_lengths, 2, counts)).transpose(1, 2)
+    route = Route(1, query_lengths, 2, counts)
+    return all_to_all(result.transpose(1, 2), workers.transport, route).transpose(1, 2)
 
 
 def _to_heads(
-    wanted: list[tuple[torch.Tensor, list[tuple[int, int]]]], lengths: list[int], team: Team
+    wanted: list[tuple[torch.Tensor, list[tuple[int, int]]]], lengths: list[int], workers: WorkerGroup
 ) -> list[torch.Tensor]:
-    """From all heads of some tokens to some heads of all tokens, for several tensors in one exchange."""
-    if team.size == 1:
+    """From all heads of some tokens to some heads of all tokens, for several tensors in one all-to-all."""
+    if workers.size == 1:
         return [tensor for tensor, _ in wanted]
     # [batch, local length, heads · dim] for each receiver and tensor
     parts = [
-        [t[:, slice(*spans[r])].transpose(1, 2).flatten(2) for t, spans in wanted] for r in range(team.size)
+        [t[:, slice(*spans[r])].transpose(1, 2).flatten(2) for t, spans in wanted]
+        for r in range(workers.size)
     ]
     widths = [[part.shape[2] for part in row] for row in parts]
     packed = torch.cat([part for row in parts for part in row], dim=2)
-    received = exchange(packed, team, Route(2, [sum(row) for row in widths], 1, lengths))
+    received = all_to_all(packed, workers.transport, Route(2, [sum(row) for row in widths], 1, lengths))
     return [
-        part.unflatten(2, (spans[team.rank][1] - spans[team.rank][0], tensor.shape[3])).transpose(1, 2)
-        for part, (tensor, spans) in zip(received.split_with_sizes(widths[team.rank], 2), wanted, strict=True)
+        part.unflatten(2, (spans[workers.rank][1] - spans[workers.rank][0], tensor.shape[3])).transpose(1, 2)
+        for part, (tensor, spans) in zip(
+            received.split_with_sizes(widths[workers.rank], 2), wanted, strict=True
+        )
     ]
 
 

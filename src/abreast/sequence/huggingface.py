@@ -4,7 +4,9 @@ A batch from `split_sequence` carries its layout as a keyword, which models pass
 attention function. Any other call, `generate` included, runs unsplit on each worker by itself.
 """
 
+import contextlib
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -21,9 +23,12 @@ _FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _HEADS = ("ForCausalLM", "LMHeadModel", "Model")
 _PROBE = "probe"  # in place of a layout: every token attends to itself alone
 _PROBE_LENGTH = 7
+# Each model's own attention, and a token of the run that replaced it last.
+_ADAPTED: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, object]]" = weakref.WeakKeyDictionary()
 
 
-def adapt(root: torch.nn.Module) -> None:
+def adapt(root: torch.nn.Module, undo: contextlib.ExitStack) -> None:
+    """Closing `undo` takes the changes back."""
     models = [module for module in root.modules() if isinstance(module, transformers.PreTrainedModel)]
     for model in models:
         if (problem := _problem(model)) is not None:
@@ -38,15 +43,24 @@ def adapt(root: torch.nn.Module) -> None:
         if (problem := _probe(model) if routed else "its attention cannot be replaced") is not None:
             model.set_attn_implementation(before)
             raise _refusal(model, problem)
+        original, _ = _ADAPTED.get(model, (before, None))
+        _ADAPTED[model] = (original, owner := object())
+        undo.callback(_restore_attention, model, owner)
     for model in models:
-        model.register_forward_pre_hook(_check_layout_given, with_kwargs=True)
+        undo.enter_context(model.register_forward_pre_hook(_check_layout_given, with_kwargs=True))
 
 
-def _refusal(model: Any, problem: str) -> AbreastError:
+def _restore_attention(model: transformers.PreTrainedModel, owner: object) -> None:
+    """Unless a newer run has taken the model over."""
+    if model in _ADAPTED and _ADAPTED[model][1] is owner:
+        model.set_attn_implementation(_ADAPTED.pop(model)[0])
+
+
+def _refusal(model: transformers.PreTrainedModel, problem: str) -> AbreastError:
     return AbreastError(f"{type(model).__name__} cannot be split exactly: {problem}; use sequence_parallel=1")
 
 
-def _problem(model: Any) -> str | None:
+def _problem(model: transformers.PreTrainedModel) -> str | None:
     config = model.config
     if config.model_type not in _FAMILIES:
         mixers = (torch.nn.Conv1d, torch.nn.RNNBase)
@@ -64,7 +78,7 @@ def _problem(model: Any) -> str | None:
     return None
 
 
-def _probe(model: Any) -> str | None:
+def _probe(model: transformers.PreTrainedModel) -> str | None:
     """Cut attention off and change one token: any layer in which another token changes is a mixer."""
     outputs: list[tuple[str, torch.Tensor]] = []
 

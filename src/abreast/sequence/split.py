@@ -36,13 +36,17 @@ class SequenceLayout:
     """Which tokens of the whole sequences may see each other."""
 
     def __init__(
-        self, group: Any, length: int, real: torch.Tensor | None, documents: torch.Tensor | None
+        self,
+        group: dist.ProcessGroup | None,
+        length: int,
+        real: torch.Tensor | None,
+        documents: torch.Tensor | None,
     ) -> None:
         self.group = group
         self.length = length
         self._real = real  # [batch, length], false on padding
         self._documents = documents  # [batch, length], the number of each token's document
-        self._masks: dict[Any, torch.Tensor] = {}
+        self._masks: dict[tuple[torch.dtype, torch.device, int | None], torch.Tensor] = {}
 
     def causal_mask(self, like: torch.Tensor, window: int | None = None) -> torch.Tensor | None:
         """An additive mask for queries `like` these, made once for all layers; None if `is_causal` does."""
@@ -63,7 +67,9 @@ class SequenceLayout:
         return self._masks[key]
 
 
-def split_batch(batch: Mapping[str, Any], group: Any, rank: int, degree: int) -> tuple[dict[str, Any], int]:
+def split_batch(
+    batch: Mapping[str, Any], group: dist.ProcessGroup | None, rank: int, degree: int
+) -> tuple[dict[str, Any], int]:
     """Everything that looks across tokens is done here, before the cut."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2:

@@ -1,0 +1,194 @@
+"""What a run's checkpoint holds: collecting it, checking it against a run, and putting it back.
+
+The keys are those of docs/checkpoints.md. They are a stored format, and do not follow renames in the code.
+"""
+
+from typing import Any
+
+import torch
+
+from abreast import rng
+from abreast.checkpoint import compressors, optimizers, tree
+from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
+from abreast.checkpoint.snapshot import State
+from abreast.comm import Call, Op
+from abreast.comm.topology import Topology
+from abreast.data.position import Position
+from abreast.data.randomness import RandomScopes
+from abreast.data.source import Place, Seeds
+from abreast.errors import CheckpointError
+from abreast.nested import leaves
+from abreast.registry import Registry, items
+from abreast.step.controller import Phase, StepController
+
+_PER_WORKER_BYTES = 1 << 20  # a registered object with more than this is taken from worker 0 alone
+
+
+class RunState:
+    def __init__(
+        self,
+        topology: Topology,
+        registry: Registry,
+        controller: StepController,
+        scopes: RandomScopes,
+        seeds: Seeds,
+    ) -> None:
+        self._topology = topology
+        self._workers = topology.workers
+        self._registry = registry
+        self._controller = controller
+        self._scopes = scopes
+        self._seeds = seeds
+
+    def collect(self) -> tuple[list[State], State]:
+        """The models' state, and the rest. All workers get the same outline; worker 0's is written."""
+        workers, registry, controller = self._workers, self._registry, self._controller
+        with workers.fail_together(Call(Op.SAVE, "collecting")):
+            large_registered, own = self._collect_local()
+        per_worker = list(workers.all_gather_object(Call(Op.SAVE, "workers"), own).values())
+        sync = controller.sync.state_dict()
+        state = {
+            "step": controller.progress.updates,
+            "seed": self._seeds.base,
+            "parameters": self._bare_parameters(),
+            "optimizers": [
+                optimizers.collect(prepared, registry.parameters, workers)
+                for prepared in items(registry.optimizers)
+            ],
+            "schedulers": [
+                {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
+                for scheduler in items(registry.schedulers)
+            ],
+            "registered": large_registered,
+            "loss_scale": controller.loss_scale and controller.loss_scale.state_dict(),
+            "gradients": self._waiting_gradients(),
+            "reducer": {"guess": sync["expected_total"], "buckets": sync["buckets"]},
+            "compressor": compressors.collect(controller.sync.compressor, workers),
+            "data_workers": self._topology.data_size if registry.loaders else workers.size,
+            "workers": per_worker,
+        }
+        return [model.state_dict() for model in items(registry.models)], state
+
+    def check(self, saved: State) -> None:
+        registry = self._registry
+        with explained():
+            check_equal("the writer", "Run" if "workers" in saved else "Accelerator", "Run")
+            counts = {
+                "models": len(registry.models),
+                "optimizers": len(registry.optimizers),
+                "schedulers": len(registry.schedulers),
+            }
+            for kind, count in counts.items():
+                if len(saved[kind]) != count:
+                    raise CheckpointError(
+                        f"it has {len(saved[kind])} {kind}, and this run has prepared {count}"
+                    )
+            for model, old in zip(items(registry.models), saved["models"], strict=True):
+                check_tensors(model.state_dict(), old)
+            check_tensors(self._bare_parameters(), saved["parameters"])
+            for prepared, old in zip(items(registry.optimizers), saved["optimizers"], strict=True):
+                optimizers.check(prepared, registry.parameters, old)
+            for scheduler, old in zip(items(registry.schedulers), saved["schedulers"], strict=True):
+                check_equal("the scheduler", old["class"], type(scheduler).__name__)
+            registered = self._registered_state(saved)
+            check_equal("the list of registered objects", sorted(registered), sorted(registry.registered))
+            for name, entry in registry.registered.items():
+                if isinstance(entry.item, torch.nn.Module):
+                    check_tensors(entry.item.state_dict(), registered[name])
+            self._check_loaders(saved)
+
+    def restore(self, saved: State) -> None:
+        registry, controller = self._registry, self._controller
+        controller.interrupt()
+        # A user's own load_state_dict is the likeliest to raise, so those go first.
+        for name, state in self._registered_state(saved).items():
+            registry.registered[name].item.load_state_dict(copied(state))
+        for model, state in zip(items(registry.models), saved["models"], strict=True):
+            load_weights(model, state)
+        for name, parameter in self._bare_parameters().items():
+            parameter.data.copy_(saved["parameters"][name])
+        for name, parameter in registry.parameters.by_name().items():
+            gradient = saved["gradients"].get(name)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+        for prepared, state in zip(items(registry.optimizers), saved["optimizers"], strict=True):
+            optimizers.restore(prepared, registry.parameters, state)
+        for scheduler, state in zip(items(registry.schedulers), saved["schedulers"], strict=True):
+            scheduler.load_state_dict(copied(state["state"]))
+        if controller.loss_scale and saved["loss_scale"]:
+            controller.loss_scale.load_state_dict(saved["loss_scale"])
+        reducer = saved["reducer"]
+        controller.sync.load_state_dict({"expected_total": reducer["guess"], "buckets": reducer["buckets"]})
+        compressors.restore(controller.sync.compressor, saved["compressor"], self._workers)
+        controller.resume(saved["step"], has_gradients=bool(saved["gradients"]))
+        self._restore_data(saved)
+
+    def _restore_data(self, saved: State) -> None:
+        own = self._own(saved)
+        self._seeds.base = saved["seed"]  # the data order depends on it
+        # On another number of workers the loop's generators start afresh, and stay distinct.
+        same_workers = len(saved["workers"]) == self._workers.size
+        for position, old in zip(items(self._registry.loaders), copied(own["loaders"]), strict=False):
+            state = old["state"]
+            random = state["stream"] if same_workers else None
+            position.restore(Place(state["epoch"], state["position"], state["source"], random))
+        rng.set_state(copied(own["random"]), self._workers.device)
+
+    def _collect_local(self) -> tuple[State, State]:
+        """The large registered objects, and what each worker saves of its own."""
+        if self._controller.phase is Phase.ACCUMULATING:
+            raise CheckpointError(
+                "cannot save between the micro-batches of an update; save after optimizer.step()"
+            )
+        states = {name: entry.item.state_dict() for name, entry in self._registry.registered.items()}
+        large = {name: state for name, state in states.items() if _nbytes(state) > _PER_WORKER_BYTES}
+        own = {
+            "random": self._scopes.outer_state(),
+            "loaders": [_describe_loader(position) for position in items(self._registry.loaders)],
+            "registered": {name: state for name, state in states.items() if name not in large},
+        }
+        tree.encode(own, "workers", {})  # what cannot be saved is named here, before it has to travel
+        return large, own
+
+    def _bare_parameters(self) -> dict[str, torch.Tensor]:
+        table = self._registry.parameters
+        return {table.names[index]: table.tensors[index] for index in self._registry.bare_parameters}
+
+    def _waiting_gradients(self) -> dict[str, torch.Tensor]:
+        if self._controller.phase is not Phase.REDUCED:
+            return {}
+        return {name: p.grad for name, p in self._registry.parameters.by_name().items() if p.grad is not None}
+
+    def _own(self, saved: State) -> State:
+        per_worker: list[State] = saved["workers"]
+        return per_worker[self._workers.rank if len(per_worker) == self._workers.size else 0]
+
+    def _registered_state(self, saved: State) -> State:
+        return {**saved["registered"], **saved["workers"][0]["registered"], **self._own(saved)["registered"]}
+
+    def _check_loaders(self, saved: State) -> None:
+        olds, positions = self._own(saved)["loaders"], items(self._registry.loaders)
+        if len(olds) < len(positions):  # more is fine: some may be prepared only later
+            raise CheckpointError(f"it has {len(olds)} loaders, and this run has prepared {len(positions)}")
+        same_layout = (
+            len(saved["workers"]) == self._workers.size and saved["data_workers"] == self._topology.data_size
+        )
+        for number, (position, old) in enumerate(zip(positions, olds, strict=False)):
+            if same_layout or position.source.shared:
+                for name, value in position.source.signature().items():
+                    check_equal(f"{name} of loader {number}", old["signature"][name], value)
+            elif any(worker["loaders"][number]["state"]["position"] for worker in saved["workers"]):
+                raise CheckpointError(
+                    f'loader {number} has split="none" and stood inside an epoch on '
+                    f"{len(saved['workers'])} workers, which {self._workers.size} cannot continue"
+                )
+
+
+def _describe_loader(position: Position) -> State:
+    place = position.place()
+    state = {"epoch": place.epoch, "position": place.position, "source": place.source, "stream": place.random}
+    return {"signature": position.source.signature(), "state": state}
+
+
+def _nbytes(state: Any) -> int:
+    dense = (leaf for leaf in leaves(state) if not getattr(leaf, "is_sparse", False))
+    return sum(getattr(leaf, "nbytes", 0) for leaf in dense)

@@ -1,0 +1,109 @@
+"""Control messages: what a worker says about the collective call that it is in."""
+
+import enum
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from abreast.comm.pickling import decode, encode
+
+T = TypeVar("T")
+
+
+class Op(enum.IntEnum):
+    """Every kind of call that needs other workers."""
+
+    START_UP = enum.auto()
+    RUN = enum.auto()
+    PREPARE = enum.auto()
+    BARRIER = enum.auto()
+    MAIN_FIRST = enum.auto()
+    SAVE = enum.auto()
+    LOAD = enum.auto()
+    VERIFY = enum.auto()
+
+    LOADER = enum.auto()
+    GATHER = enum.auto()
+    MEAN = enum.auto()
+
+    BACKWARD = enum.auto()  # the header of a reduction
+    TOTAL_WEIGHT = enum.auto()  # asked for ahead of a reduction
+    BATCH_NORM = enum.auto()
+    OPTIMIZER_STEP = enum.auto()
+    REDUCTION = enum.auto()  # any later part of one
+
+    SPLIT_SEQUENCE = enum.auto()
+    SEQUENCE_WEIGHT = enum.auto()
+    SEQUENCE_ATTENTION = enum.auto()
+    RESHARD = enum.auto()
+
+    JOINED = enum.auto()  # out of data inside join(), until the others are too
+    JOIN_EXIT = enum.auto()
+    JOIN_ALIGN = enum.auto()
+
+    # Accelerate's
+    GATHER_OBJECT = enum.auto()
+    REDUCE = enum.auto()
+    BROADCAST = enum.auto()
+    BROADCAST_OBJECT_LIST = enum.auto()
+    PAD_ACROSS_PROCESSES = enum.auto()
+    CHECK_TRIGGER = enum.auto()
+    WAIT_FOR_EVERYONE = enum.auto()
+    LOAD_STATE = enum.auto()
+
+
+# What errors call an operation, where that is not its name in lower case.
+_TITLES = {
+    Op.START_UP: "start-up",
+    Op.RUN: "Run",
+    Op.LOADER: "a loader",
+    Op.TOTAL_WEIGHT: "backward (weights)",
+    Op.BATCH_NORM: "BatchNorm",
+    Op.OPTIMIZER_STEP: "optimizer.step",
+    Op.REDUCTION: "backward",
+    Op.SEQUENCE_WEIGHT: "backward (sequence)",
+    Op.RESHARD: "ReshardLayer",
+    Op.JOINED: "join (out of data)",
+    Op.JOIN_EXIT: "the end of join",
+    Op.JOIN_ALIGN: "join (aligning)",
+}
+
+
+class Call(NamedTuple):
+    """Workers are in the same call if all three fields are equal."""
+
+    op: Op
+    detail: str = ""  # a stage, or a layer's name; it is compared and shown, and never parsed
+    owner: int | None = None  # the number of the model or optimizer that makes the call
+
+    def __str__(self) -> str:
+        text = _TITLES.get(self.op, self.op.name.lower())
+        if self.detail:
+            text += f" ({self.detail})"
+        if self.owner is not None:
+            text += f" of {'optimizer' if self.op is Op.OPTIMIZER_STEP else 'model'} {self.owner}"
+        return text
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether its worker is out of data inside `join()`. Such a call goes with any other."""
+        return self.op in (Op.JOINED, Op.JOIN_EXIT)
+
+
+@dataclass(slots=True)
+class Message(Generic[T]):
+    """What one worker sends to all others in a call."""
+
+    call: Call
+    value: T
+    wants_stop: bool  # whether the sender has been asked to stop by a signal
+    needs_everyone: bool  # whether the call is an error while a worker is out of data
+
+    def to_bytes(self) -> bytes:
+        # Plain values keep the usual message small enough to travel in one round.
+        op, detail, owner = self.call
+        return encode((int(op), detail, owner, self.value, self.wants_stop, self.needs_everyone))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Message[T]":
+        op, detail, owner, value, wants_stop, needs_everyone = decode(data)
+        return cls(Call(Op(op), detail, owner), value, wants_stop, needs_everyone)

@@ -1,0 +1,86 @@
+"""Choosing and opening the transports of a group."""
+
+import torch
+import torch.distributed as dist
+
+from abreast import _torch
+from abreast.comm.communicators import BorrowedTransport
+from abreast.comm.distributed import TorchTransport, retire
+from abreast.comm.shm import links
+from abreast.comm.shm.transport import SharedTransport
+from abreast.comm.transport import Transport
+from abreast.comm.watch import Watch
+
+
+class Channels:
+    """Owns every transport of one group. All of its workers open the same ones, in the same order."""
+
+    def __init__(
+        self, process_group: dist.ProcessGroup | None, device: torch.device, name: str, watch: Watch
+    ) -> None:
+        self._process_group = process_group
+        self._device = device
+        self._name = name
+        self._watch = watch
+        self._control = Transport()
+        self._opened: list[Transport] = []
+
+    @property
+    def bytes_sent(self) -> int:
+        return round(sum(transport.bytes_sent for transport in self._opened))
+
+    def open_control(self, share_memory: bool) -> Transport:
+        """The channel between the hosts. It comes first, since the others are set up through it."""
+        if self._process_group is not None:
+            self._control = gloo = self._open_gloo(self._process_group)
+            if share_memory and (shared := self._open_shared()):
+                self._control = shared
+                shared.all_gather_bytes(b"")  # now nobody needs gloo's threads and sockets any more
+                gloo.close()
+        return self._control
+
+    def open_transport(self) -> Transport:
+        """A channel for tensors on the device."""
+        process_group = self._process_group
+        if process_group is None:
+            return Transport()
+        on_one_host = isinstance(self._control, SharedTransport)
+        if self._device.type == "cpu" and on_one_host and (shared := self._open_shared()):
+            return shared
+        backend = backend_of(process_group, self._device)
+        if backend == "gloo":
+            return self._open_gloo(process_group)
+        if process_group is dist.group.WORLD:
+            # A communicator of its own, so that the user's collectives cannot get among ours. Only all
+            # workers together can make one.
+            return self._keep(BorrowedTransport(backend, self._watch, self._control))
+        return self._keep(TorchTransport(process_group, backend, self._watch))
+
+    def close(self) -> None:
+        """It neither communicates nor blocks."""
+        for transport in self._opened:
+            transport.close()
+        if self._process_group is not None:
+            retire(self._process_group)  # after destroy_process_group, this may be its last owner
+            self._process_group = None
+
+    def _open_gloo(self, like: dist.ProcessGroup) -> Transport:
+        store = dist.PrefixStore(f"abreast/{self._name}/gloo{len(self._opened)}", _torch.default_store())
+        gloo = _torch.private_gloo(store, like.rank(), like.size())
+        return self._keep(TorchTransport(gloo, "gloo", self._watch))
+
+    def _open_shared(self) -> Transport | None:
+        connected = links.connect(self._control, self._watch)
+        if connected is None:
+            return None
+        return self._keep(SharedTransport(self._control.rank, self._control.size, connected))
+
+    def _keep(self, transport: Transport) -> Transport:
+        self._opened.append(transport)
+        return transport
+
+
+def backend_of(process_group: dist.ProcessGroup, device: torch.device) -> str:
+    """The name of the backend with which a group serves a device."""
+    served = dict(pair.split(":") for pair in dist.get_backend_config(process_group).split(","))
+    return str(served.get(device.type, "gloo"))

@@ -1,0 +1,210 @@
+"""A group of workers, and the calls that its members make together."""
+
+import contextlib
+import secrets
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from abreast.comm.calls import Call, Message, Op
+from abreast.comm.channels import Channels, backend_of
+from abreast.comm.distributed import destroy_retired_groups
+from abreast.comm.pickling import decode, encode
+from abreast.comm.status import different_calls
+from abreast.comm.transport import Transport
+from abreast.comm.watch import Watch
+from abreast.comm.watchdog import start_watchdog
+from abreast.errors import AbreastError, MismatchError
+from abreast.preemption import StopRequest
+
+T = TypeVar("T")
+
+
+class Shadow(Protocol):
+    """Something that makes collective calls, and can play its part in them with no data of its own."""
+
+    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
+        """On a joined worker: take part in the others' `call`, if it is this object's."""
+
+
+class WorkerGroup:
+    """A process group with two kinds of channel.
+
+    `all_gather_object` carries small control messages between the hosts, and proves that all workers
+    are in the same call. `transport` carries tensors on the device.
+
+    All members of `process_group` must make it together. With None, it is a group of one. A subgroup
+    of a run names its `parent`, whose timeout and failures it shares.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None,
+        device: torch.device,
+        *,
+        share_memory: bool = True,
+        timeout: float = 1800,
+        parent: "WorkerGroup | None" = None,
+    ) -> None:
+        if process_group is not None and process_group.size() == 1:
+            process_group = None
+        self.device = device
+        self.rank: int = 0 if process_group is None else process_group.rank()
+        self.size: int = 1 if process_group is None else process_group.size()
+        self.backend = "none" if process_group is None else backend_of(process_group, device)
+        self.share_memory = share_memory
+        self.stop = StopRequest()
+        self.inside_join = False
+        self._is_subgroup = parent is not None
+
+        name = "" if process_group is None else _agree_on_name(process_group, device)
+        ranks = [0] if process_group is None else dist.get_process_group_ranks(process_group)
+        self.watch: Watch = Watch(name, self.rank, ranks, timeout) if parent is None else parent.watch
+        self._channels = Channels(process_group, device, name, self.watch)
+        # Python may run this on any thread, at any point, so it must not block.
+        self._release = weakref.finalize(self, _release, self._channels, None if parent else self.watch)
+        if process_group is not None and parent is None:
+            start_watchdog().add(self.watch)
+        self._control = self._channels.open_control(share_memory)
+        self.transport = self._channels.open_transport()
+        destroy_retired_groups()
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._channels.bytes_sent
+
+    def open_transport(self) -> Transport:
+        """Another ordered channel for tensors, for collectives that may interleave with the others'."""
+        return self._channels.open_transport()
+
+    def all_gather_object(self, call: Call, value: T, *, everyone: bool = False) -> dict[int, T]:
+        """Each worker's value, by rank.
+
+        Workers that are out of data inside `join()` are absent; with `everyone`, that is an error.
+        """
+        return _active_values(self._send(call, value, everyone))
+
+    def barrier(self, call: Call, *, everyone: bool = False) -> None:
+        self._send(call, None, everyone)
+
+    def all_gather_with_joined(self, call: Call, value: T) -> dict[int, T]:
+        """As `all_gather_object`, but joined workers answer too: their shadow makes this same call."""
+        values = self.all_gather_object(call, value)
+        return values if len(values) == self.size else self.all_gather_object(call, value)
+
+    def shadow_next_call(
+        self, own: Call, has_missed_calls: bool, shadow: Shadow
+    ) -> list[Message[bool]] | None:
+        """On a joined worker: shadow the others' next call. Once all have joined, return their messages."""
+        messages = self._send(own, has_missed_calls, False)
+        values = _active_values(messages)
+        if not values:
+            return messages
+        shadow.shadow(messages[min(values)].call, values)
+        return None
+
+    def check_same(self, call: Call, settings: Mapping[str, object]) -> None:
+        """Raise on all workers if any two differ in a setting."""
+        everyone = self.all_gather_object(call, settings, everyone=True)
+        for rank, other in everyone.items():
+            for name, value in everyone[0].items():
+                if other[name] != value:
+                    raise MismatchError(
+                        f"{call}: {name} is {value} on worker 0 but {other[name]} on worker {rank}; "
+                        "give every worker the same"
+                    )
+
+    @contextlib.contextmanager
+    def fail_together(self, call: Call, *, patient: bool = False) -> Iterator[None]:
+        """If the block raises on any worker, raise that error on all.
+
+        If `patient`, the others wait beyond the timeout for as long as worker 0 lives.
+        """
+        self.watch.patient = patient and self.rank != 0
+        try:
+            try:
+                yield
+            except Exception as error:
+                if self.watch.failure is None:
+                    self.all_gather_object(call, _portable(error), everyone=True)
+                raise
+            no_error: Exception | None = None
+            for rank, failure in self.all_gather_object(call, no_error, everyone=True).items():
+                if failure is not None:
+                    failure.add_note(f"(raised on worker {rank})")
+                    raise failure
+        finally:
+            self.watch.patient = False
+
+    @contextlib.contextmanager
+    def leaders_first(self, leads: bool) -> Iterator[None]:
+        """Workers that lead run the block first; the others wait for as long as worker 0 lives."""
+        with self.fail_together(Call(Op.MAIN_FIRST), patient=not leads):
+            if leads:
+                yield
+        if not leads:
+            yield
+
+    def close(self) -> None:
+        self.stop.close()
+        self._release()
+        if self.size > 1:
+            start_watchdog().forget_closed()
+            destroy_retired_groups()
+
+    def _send(self, call: Call, value: T, everyone: bool) -> list[Message[T]]:
+        self.watch.enter(call, counted=not self._is_subgroup)
+        own = Message(call, value, self.stop.heard, everyone)
+        messages = [own]
+        if self.size > 1:
+            messages = [Message.from_bytes(data) for data in self._control.all_gather_bytes(own.to_bytes())]
+        if any(message.wants_stop for message in messages):
+            self.stop.agreed = True
+        if any(message.call != call for message in messages):
+            self._check_compatible(messages)
+        return messages
+
+    def _check_compatible(self, messages: list[Message[T]]) -> None:
+        """Calls may differ only in that some workers have joined."""
+        active = [message for message in messages if not message.call.is_joined]
+        if len({message.call for message in active}) > 1:
+            own = encode((self.watch.progress(), self.watch.place()))
+            everyone = map(decode, self._control.all_gather_bytes(own))
+            raise self.watch.fail(different_calls(dict(enumerate(everyone))))
+        if any(message.needs_everyone for message in active):
+            joined = next(rank for rank, message in enumerate(messages) if message.call.is_joined)
+            raise AbreastError(
+                f"{active[0].call} needs every worker, but worker {joined} has run out of data inside "
+                'join(); do it after the loop, or use tail="exact"'
+            )
+
+
+def _agree_on_name(process_group: dist.ProcessGroup, device: torch.device) -> str:
+    """A name that no other group has, for this one's keys in the job's store."""
+    if "cpu:" in dist.get_backend_config(process_group):
+        device = torch.device("cpu")
+    elif device.type == "cpu":
+        device = torch.accelerator.current_accelerator() or device
+    token = torch.tensor([secrets.randbits(31) for _ in range(3)], dtype=torch.int32, device=device)
+    dist.broadcast(token, group=process_group, group_src=0)
+    return "-".join(map(str, token.tolist()))
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        return decode(encode(error))
+    except Exception:  # not every exception survives pickling; its text does
+        return AbreastError(f"{type(error).__name__}: {error}")
+
+
+def _active_values(messages: list[Message[T]]) -> dict[int, T]:
+    return {rank: message.value for rank, message in enumerate(messages) if not message.call.is_joined}
+
+
+def _release(channels: Channels, watch: Watch | None) -> None:
+    if watch is not None:
+        watch.close()
+    channels.close()

@@ -1,0 +1,1 @@
+"""The transport for CPU workers on one Linux host, through shared memory."""

@@ -1,0 +1,252 @@
+"""The transport for CPU tensors on one host: collectives as plain reads and writes of shared memory.
+
+Memory comes from `memfd_create`. It has no name and no size limit of its own (Docker's small
+`/dev/shm` does not matter), and the kernel frees it when the last worker ends, however it ends.
+"""
+
+import hashlib
+import itertools
+import os
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from abreast.comm.shm.links import Links
+from abreast.comm.transport import Handle, Transport, as_bytes, done
+from abreast.errors import AbreastError, MismatchError
+from abreast.layout import split_sizes
+
+_CHUNK = 1 << 20  # bytes summed at a time, so that the sum is still in the cache when it is copied
+_STAGE = 1 << 23  # bytes of an unshared tensor that pass through shared memory at a time
+_KEYS = 1 << 24  # for each operation, which numbers its rounds from the first
+_KEPT, _HANDED_ON = b"k", b"h"  # who sums a worker's slice: itself, or the next in rank
+_OUTBOX = -1  # the name of the region in which a worker puts what it sends
+
+
+@dataclass
+class _Operation:
+    run: Callable[[], None]
+    arrival: int | None = None  # once all have posted under this key, `run` does not block
+
+
+@dataclass
+class _Plan:
+    """A collective in place, on a tensor that every worker has at the same offset of the same region."""
+
+    summing: bool  # or else gathering
+    name: int
+    dtype: torch.dtype
+    bounds: list[int]  # of the workers' slices
+    tag: bytes  # equal on all workers, or they are in different collectives
+    # By slice: each of its chunks, as the owner's copy followed by the others'.
+    chunks: dict[int, list[tuple[torch.Tensor, ...]]] = field(default_factory=dict)
+
+
+class SharedTransport(Transport):
+    """Collectives queue up when started, and run in order, in the caller's thread.
+
+    On a tensor from `empty`, each worker does its slice of the work directly in everyone's memory.
+    One that lags behind the next in rank hands its slice of a sum on to it; the result is the same.
+    Other tensors pass through an outbox.
+    """
+
+    name = "shared memory"
+
+    def __init__(self, rank: int, size: int, links: Links) -> None:
+        super().__init__(rank, size)
+        self._links = links
+        self._regions: dict[tuple[int, int], torch.Tensor] = {}  # (owner, name) -> bytes
+        self._names: dict[int, int] = {}  # address of an own region -> its name
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+        self._queue: deque[_Operation] = deque()
+        self._keys = itertools.count(0, _KEYS)
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        name = len(self._names)
+        region = self._create(name, numel * dtype.itemsize)
+        self._names[region.data_ptr()] = name
+        self.all_gather_bytes(b"")  # Linux limits the descriptors under way, so let these arrive
+        return region.view(dtype)[:numel]
+
+    def all_reduce(self, tensor: torch.Tensor) -> Handle:
+        self._count_all_reduce(tensor)
+        return self._in_place(tensor, None)
+
+    def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        return self.all_gather_later(flat, sizes)
+
+    def all_gather_later(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        self.bytes_sent += sizes[self.rank] * flat.element_size() * (self.size - 1)
+        return self._in_place(flat, tuple(sizes))
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
+        self.bytes_sent += sum(tensor.nbytes for tensor in inputs) - inputs[self.rank].nbytes
+        key = next(self._keys)
+        return self._enqueue(_Operation(lambda: self._swap(key, outputs, inputs)))
+
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
+        key = next(self._keys)
+        self.bytes_sent += len(message) * (self.size - 1)
+        self._links.post(key, message)
+        messages = self._collect(key)
+        return [messages.get(rank, message) for rank in range(self.size)]
+
+    def close(self) -> None:
+        self._links.close()
+        for held in (self._regions, self._names, self._plans, self._queue):
+            held.clear()
+
+    def _collect(self, key: int) -> dict[int, bytes]:
+        """The peers' messages under a key. The memory that they shared before is mapped on return."""
+        messages = self._links.collect(key)
+        while self._links.shared_files:
+            self._map(*self._links.shared_files.popleft())
+        return messages
+
+    def _create(self, name: int, nbytes: int) -> torch.Tensor:
+        nbytes = _aligned(max(nbytes, 1))
+        descriptor = os.memfd_create("abreast")
+        try:
+            os.fchmod(descriptor, 0o600)
+            os.posix_fallocate(descriptor, 0, nbytes)  # a lack of memory shows here, not as SIGBUS later
+        except OSError as error:
+            os.close(descriptor)
+            raise AbreastError(
+                f"cannot get {nbytes:,} bytes of shared memory ({error.strerror}); "
+                'free some memory, or use transport="torch"'
+            ) from error
+        message = struct.pack("<qq", name, nbytes)
+        self._links.share(descriptor, message)
+        self._map(self.rank, message, descriptor)
+        return self._regions[self.rank, name]
+
+    def _map(self, owner: int, message: bytes, descriptor: int) -> None:
+        name, nbytes = struct.unpack("<qq", message)
+        with torch.inference_mode(False):
+            path = f"/proc/self/fd/{descriptor}"
+            self._regions[owner, name] = torch.from_file(
+                path, shared=True, size=nbytes, dtype=torch.int8, device="cpu"
+            )
+        os.close(descriptor)
+
+    def _enqueue(self, operation: _Operation, completion: int | None = None) -> Handle:
+        self._queue.append(operation)
+
+        def finish() -> None:
+            while self._queue:
+                self._queue.popleft().run()
+            if completion is not None:
+                self._collect(completion)
+
+        return finish
+
+    def _in_place(self, tensor: torch.Tensor, sizes: tuple[int, ...] | None) -> Handle:
+        """Gather pieces of these sizes, or with none, sum."""
+        place = (tensor.data_ptr(), tensor.numel(), tensor.dtype, sizes)
+        if not place[1]:
+            return done
+        key = next(self._keys)
+        plan = self._plans.get(place) or self._plan(tensor, sizes)
+        if plan is None and sizes is None:
+            return self._enqueue(_Operation(lambda: self._staged_sum(key, tensor.view(-1))))
+        if plan is None:
+            return self._enqueue(_Operation(lambda: self._staged_gather(key, tensor, sizes or ())))
+        self._plans[place] = plan
+        handed_on = plan.summing and self._links.has_posted((self.rank + 1) % self.size, key + _KEYS)
+        self._links.post(key, plan.tag + (_HANDED_ON if handed_on else _KEPT))
+        operation = _Operation(lambda: self._run(plan, key, handed_on), key if plan.summing else None)
+        handle = self._enqueue(operation, key + 1)
+        # Sums that are ready are done now, while their data is still in the cache.
+        while self._queue and (head := self._queue[0].arrival) is not None and self._links.arrived(head):
+            self._queue.popleft().run()
+        return handle
+
+    def _plan(self, tensor: torch.Tensor, sizes: tuple[int, ...] | None) -> _Plan | None:
+        name = self._names.get(tensor.untyped_storage().data_ptr())
+        if name is None:
+            return None
+        parts = sizes or split_sizes(tensor.numel(), self.size)
+        bounds = list(itertools.accumulate(parts, initial=int(tensor.storage_offset())))
+        fields = (sizes is None, name, tensor.dtype, bounds)
+        return _Plan(*fields, hashlib.blake2b(repr(fields).encode()).digest())
+
+    def _run(self, plan: _Plan, key: int, handed_on: bool) -> None:
+        owners = [] if handed_on else [self.rank]
+        for peer, message in self._collect(key).items():
+            if not message.startswith(plan.tag):
+                raise _mismatch()
+            if message.endswith(_HANDED_ON) and (peer + 1) % self.size == self.rank:
+                owners.append(peer)
+        for owner in owners:
+            for total, *others in plan.chunks.get(owner) or self._cut(plan, owner):
+                for other in others if plan.summing else ():
+                    total.add_(other)
+                for other in others:
+                    other.copy_(total)
+        self._links.post(key + 1, b"")
+
+    def _cut(self, plan: _Plan, owner: int) -> list[tuple[torch.Tensor, ...]]:
+        """The peers' regions are known only once they have arrived."""
+        ranks = sorted(range(self.size), key=lambda rank: rank != owner)
+        start, end = plan.bounds[owner : owner + 2]
+        step = _CHUNK // plan.dtype.itemsize if plan.summing else plan.bounds[-1]
+        copies = [self._regions[rank, plan.name].view(plan.dtype)[start:end] for rank in ranks]
+        plan.chunks[owner] = list(zip(*(copy.split(step) for copy in copies), strict=True))
+        return plan.chunks[owner]
+
+    def _staged_sum(self, key: int, flat: torch.Tensor) -> None:
+        for index, chunk in enumerate(flat.split(_STAGE // flat.element_size())):
+            pieces = chunk.tensor_split(self.size)
+            own = pieces[self.rank]
+            rows = own.new_empty(self.size, len(own))
+            self._swap(key + 4 * index, rows.unbind(), pieces)
+            torch.sum(rows, 0, out=own)
+            self._swap(key + 4 * index + 2, pieces, [own] * self.size)
+
+    def _staged_gather(self, key: int, flat: torch.Tensor, sizes: Sequence[int]) -> None:
+        pieces = [as_bytes(piece) for piece in flat.split(list(sizes))]
+        for index, start in enumerate(range(0, max(map(len, pieces)), _STAGE)):
+            chunks = [piece[start : start + _STAGE] for piece in pieces]
+            self._swap(key + 2 * index, chunks, [chunks[self.rank]] * self.size)
+
+    def _swap(self, key: int, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
+        """All-to-all in two copies: into the sender's outbox, and out of it. Uses two keys."""
+        remote = {id(tensor): tensor for rank, tensor in enumerate(inputs) if rank != self.rank}
+        *starts, total = itertools.accumulate((_aligned(t.nbytes) for t in remote.values()), initial=0)
+        offsets = dict(zip(remote, starts, strict=True))
+        if len(self._regions.get((self.rank, _OUTBOX), ())) < total:
+            self._create(_OUTBOX, total)
+        for name, tensor in remote.items():
+            if tensor.numel():
+                self._view(self.rank, offsets[name], tensor).copy_(tensor)
+        table = b"".join(struct.pack("<qq", offsets.get(id(t), 0), t.nbytes) for t in inputs)
+        self._links.post(key, b"swap" + table)
+        if outputs[self.rank] is not inputs[self.rank]:
+            outputs[self.rank].copy_(inputs[self.rank])
+        for peer, message in self._collect(key).items():
+            if not message.startswith(b"swap"):
+                raise _mismatch()
+            offset, nbytes = struct.unpack_from("<qq", message, 4 + 16 * self.rank)
+            if nbytes != outputs[peer].nbytes:
+                raise _mismatch()
+            if nbytes:
+                outputs[peer].copy_(self._view(peer, offset, outputs[peer]))
+        self._links.post(key + 1, b"")
+        self._collect(key + 1)
+
+    def _view(self, owner: int, offset: int, like: torch.Tensor) -> torch.Tensor:
+        return self._regions[owner, _OUTBOX][offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // 64) * 64
+
+
+def _mismatch() -> MismatchError:
+    return MismatchError(
+        "the workers started different collectives, or with tensors of different sizes; "
+        "every worker must make the same calls in the same order"
+    )

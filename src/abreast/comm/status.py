@@ -1,0 +1,75 @@
+"""What a worker tells the others about itself when one of them has waited for long."""
+
+import gc
+import os
+import sys
+import traceback
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from abreast.comm.calls import Call, Op
+from abreast.errors import MismatchError
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
+_PLUMBING = ("contextlib.py", "runpy.py", "runpy>", os.path.join("tqdm", "std.py"))
+_MAX_FRAMES = 30
+
+
+class Place(NamedTuple):
+    """Where a thread stands in the user's code."""
+
+    line: str = "an unknown line"
+    stack: str = ""
+
+
+class Progress(NamedTuple):
+    """How far a worker has come in the calls of one group."""
+
+    num_calls: int = 0
+    call: Call = Call(Op.START_UP)
+    counted: bool = True  # false in a call that only a subgroup makes
+    waiting: bool = False
+    data_error: str = ""  # what its data set has raised since its last call
+
+
+@dataclass(frozen=True)
+class Status:
+    """Of one process."""
+
+    beat: int = 0  # differs from one answer to the next
+    place: Place = field(default_factory=Place)
+    progress: dict[str, Progress] = field(default_factory=dict)  # by the name of the group
+
+
+def place_of(thread: int) -> Place:
+    # Python holds its lock on all threads in this call. A destructor that the collector ran in there
+    # could wait for another thread, and so for ever.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frame = sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
+    finally:
+        if collecting:
+            gc.enable()
+    frames = traceback.extract_stack(frame) if frame else []
+    own = [f for f in frames if not (f.filename.startswith(_LIBRARIES) or f.filename.endswith(_PLUMBING))]
+    if not own:
+        return Place(stack="".join(traceback.format_list(frames)))
+    shown = frames[frames.index(own[0]) :][-_MAX_FRAMES:]
+    return Place(f"{own[-1].filename}:{own[-1].lineno}", "".join(traceback.format_list(shown)))
+
+
+def different_calls(workers: dict[int, tuple[Progress, Place]]) -> MismatchError:
+    first_rank: dict[tuple[Call, str], int] = {}
+    for rank, (progress, place) in workers.items():
+        first_rank.setdefault((progress.call, place.line), rank)
+    facts = [f"worker {rank} is in {call} at {line}" for (call, line), rank in first_rank.items()]
+    for rank, (progress, _) in workers.items():
+        if progress.data_error:
+            facts.append(f"the data of worker {rank} raised {progress.data_error}")
+    return MismatchError(
+        f"the workers are in different calls: {'; '.join(facts)}. Every worker must make the same calls "
+        "in the same order; for uneven data see `join()`"
+    )

@@ -1,0 +1,71 @@
+"""The interface that every transport has."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+Handle = Callable[[], None]
+"""Call it, once, to wait for a collective. Until then its tensors must be left alone."""
+
+
+def done() -> None:
+    """The handle of a collective that has already finished."""
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory as int8, which every backend can move."""
+    # as_strided, since an axis of size 1 or 0 may have any stride, which view(dtype) refuses.
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.int8)
+
+
+class Transport:
+    """One ordered channel between workers. This base class is the channel of a worker alone.
+
+    All workers start the same collectives in the same order. Starting one never blocks.
+    """
+
+    name = "none"
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        self.bytes_sent = 0.0
+
+    def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A flat tensor on which this transport's in-place collectives are fastest. All must call it."""
+        return torch.empty(numel, dtype=dtype, device=device)
+
+    def all_reduce(self, tensor: torch.Tensor) -> Handle:
+        """Sum a contiguous tensor in place. Every worker gets the same bits."""
+        return done
+
+    def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        """In place: `flat` is cut into `sizes`, and everyone gets piece r from worker r."""
+        return done
+
+    def all_gather_later(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
+        """`all_gather` for a worker that is done with the others' pieces, but has yet to fill its own.
+
+        It may do that until it calls this handle, or any other.
+        """
+        return lambda: self.all_gather(flat, sizes)()
+
+    def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
+        """Send `inputs[r]` to worker r and fill `outputs[r]` from it. Any strides, one dtype."""
+        outputs[0].copy_(inputs[0])
+        return done
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> Handle:
+        """Overwrite a contiguous tensor with that of worker `source`."""
+        sizes = [tensor.nbytes * (rank == source) for rank in range(self.size)]
+        return self.all_gather(as_bytes(tensor), sizes)
+
+    def all_gather_bytes(self, message: bytes) -> list[bytes]:
+        """Everyone's message, by rank. This call blocks."""
+        return [message]
+
+    def close(self) -> None:
+        """Release everything. It neither communicates nor blocks, so a finalizer may call it."""
+
+    def _count_all_reduce(self, tensor: torch.Tensor) -> None:
+        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) / self.size

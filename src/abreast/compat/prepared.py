@@ -1,0 +1,39 @@
+"""What an `Accelerator` has prepared."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from abreast import _torch
+from abreast.compat.loaders import PreparedLoader
+from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica
+from abreast.compression import Compressor
+from abreast.registry import Stateful
+
+
+@dataclass
+class Prepared:
+    models: list[torch.nn.Module] = field(default_factory=list)
+    optimizers: list[AcceleratedOptimizer] = field(default_factory=list)
+    schedulers: list[AcceleratedScheduler] = field(default_factory=list)
+    loaders: list[PreparedLoader] = field(default_factory=list)
+    registered: list[Stateful] = field(default_factory=list)
+
+    def replicas(self) -> list[Replica]:
+        return [model for model in self.models if isinstance(model, Replica)]
+
+    def plain_models(self) -> list[torch.nn.Module]:
+        return [
+            _torch.uncompiled(model.module if isinstance(model, Replica) else model) for model in self.models
+        ]
+
+    def compressors(self) -> list[Compressor | None]:
+        """One for each model."""
+        return [model.compressor if isinstance(model, Replica) else None for model in self.models]
+
+    def clear(self) -> None:
+        """Objects that were registered for checkpointing stay, as in Accelerate."""
+        self.models.clear()
+        self.optimizers.clear()
+        self.schedulers.clear()
+        self.loaders.clear()

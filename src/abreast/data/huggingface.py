@@ -1,0 +1,27 @@
+"""What must be known about the data sets of Hugging Face's `datasets`, which keeps it private."""
+
+from typing import Any
+
+
+def is_split_by_node(dataset: object) -> bool:
+    return getattr(dataset, "_distributed", None) is not None
+
+
+def first_indices(dataset: Any, count: int) -> list[int] | None:
+    """Of a data set that was shuffled or split; None for any other."""
+    if not hasattr(getattr(dataset, "_indices", None), "column"):
+        return None
+    return list(dataset._indices.column(0)[:count].to_pylist())
+
+
+def has_shuffle_buffer(dataset: object) -> bool:
+    """The state of such a stream leaves out what waits in the buffer."""
+    stages: list[Any] = [getattr(dataset, "_ex_iterable", None)]
+    while stages:
+        stage = stages.pop()
+        if "BufferShuffled" in type(stage).__name__:
+            return True
+        if hasattr(stage, "ex_iterable"):
+            stages.append(stage.ex_iterable)
+        stages += getattr(stage, "ex_iterables", [])
+    return False

@@ -1,0 +1,26 @@
+"""What is known about a batch once it has been handed to the loop."""
+
+from typing import NamedTuple
+
+
+class Ticket(NamedTuple):
+    """It comes with each batch or micro-batch, and never changes."""
+
+    loader: int  # its number in the run
+    pass_number: int  # counts all passes over that loader, whether or not they are epochs
+    turn: int  # within the pass, from 1
+    rows: int  # the samples that it weighs: padding counts, and a filler has none
+    num_real: int  # these come first
+    filler_rows: int  # these come last
+    smallest_share: int  # among all workers' shares of the global batch
+    largest_share: int
+    ends_turn: bool = True  # false on all but the last micro-batch
+
+    @property
+    def is_filler(self) -> bool:
+        return self.filler_rows > 0 and self.rows == 0
+
+    @property
+    def length(self) -> int:
+        """All of its rows."""
+        return self.rows + self.filler_rows

@@ -1,1 +1,0 @@
-"""Summing gradients over workers, and what has to happen around that."""

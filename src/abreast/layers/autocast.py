@@ -1,0 +1,30 @@
+"""Mixed precision: autocast around a model's forward."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from abreast.layers.patch import ForwardPatch
+from abreast.nested import map_tensors
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: str | None) -> contextlib.AbstractContextManager[object]:
+    dtype = DTYPES.get(precision or "")
+    return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+class AutocastForward(ForwardPatch):
+    """Outputs come back in float32, so that the loss is computed in full precision."""
+
+    def __init__(self, module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(module)
+        self._device_type = device.type
+        self._dtype = dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self._device_type, self._dtype):
+            output = self.__wrapped__(*args, **kwargs)
+        return map_tensors(lambda tensor: tensor.float() if tensor.dtype == self._dtype else tensor, output)

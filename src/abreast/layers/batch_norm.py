@@ -1,0 +1,183 @@
+"""BatchNorm over the global batch, on any device, with shares of any size."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from abreast import _torch
+from abreast.comm import Call, Op, Transport, WorkerGroup
+from abreast.layers.patch import ForwardPatch
+
+
+class StepFacts(Protocol):
+    """What BatchNorm must know of the update that is under way."""
+
+    def forward_is_filler(self) -> bool:
+        """Whether the running forward is on a filler, whose rows must stay out of the statistics."""
+
+    def backward_factor(self) -> float:
+        """What turns the gradients of the running backward into weight · ∇loss."""
+
+
+class Statistics:
+    """The communication behind every synchronised layer of a run."""
+
+    def __init__(self, group: WorkerGroup, step: StepFacts) -> None:
+        self.step = step
+        self._group = group
+        # A transport of its own, since buckets leave in between at moments that differ by worker.
+        self._transport = None if group.device.type == "cpu" else group.open_transport()
+
+    def all_gather(self, name: str, row: torch.Tensor) -> torch.Tensor:
+        """Everyone's row, stacked. Joined workers give none, or one of zeros."""
+        call = Call(Op.BATCH_NORM, name)
+        if self._transport is None:
+            return torch.stack(list(self._group.all_gather_object(call, row).values()))
+        if self._group.inside_join:
+            self._group.all_gather_object(call, torch.zeros_like(row, device="cpu"))
+        return _all_gather_rows(self._transport, row)
+
+    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
+        if call.op is Op.BATCH_NORM and self._transport is not None:
+            zeros = values[min(values)]
+            assert isinstance(zeros, torch.Tensor)
+            _all_gather_rows(self._transport, zeros.to(self._group.device))
+
+
+def _all_gather_rows(transport: Transport, row: torch.Tensor) -> torch.Tensor:
+    rows = row.new_empty(transport.size, len(row))
+    rows[transport.rank] = row
+    transport.all_gather(rows.view(-1), [len(row)] * transport.size)()
+    return rows
+
+
+class SyncedForward(ForwardPatch):
+    """Runs the layer's own forward with `F.batch_norm` replaced, so that subclasses work too."""
+
+    def __init__(self, module: torch.nn.Module, name: str, statistics: Statistics) -> None:
+        super().__init__(module)
+        self._name = name
+        self._statistics = statistics
+
+    @_torch.eager
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.module.training:
+            return self.__wrapped__(*args, **kwargs)
+        with _Intercept(self._normalize):
+            if type(self.module).forward is torch.nn.SyncBatchNorm.forward:
+                return _torch.BatchNorm.forward(self.module, *args, **kwargs)  # type: ignore[arg-type]
+            return self.__wrapped__(*args, **kwargs)
+
+    def _normalize(
+        self,
+        input: torch.Tensor,
+        running_mean: torch.Tensor | None,
+        running_var: torch.Tensor | None,
+        weight: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> torch.Tensor:
+        if not training:
+            return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        counts = x.numel() > 0 and not self._statistics.step.forward_is_filler()
+        with torch.no_grad():
+            mean, variance, count = self._global_moments(x, counts)
+            if running_mean is not None and running_var is not None:
+                # Through `.data`, as torch's kernel does it: an earlier forward may have saved them.
+                unbiased = variance * count / (count - 1).clamp(min=1)
+                running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
+                running_var.data.mul_(1 - momentum).add_(unbiased, alpha=momentum)
+        link = (self._statistics, self._name, counts)
+        offset, square = _Moments.apply(x, mean, variance, count, link)
+        scale = torch.rsqrt(square - offset * offset + eps)
+        scale = scale if weight is None else scale * weight
+        shift = -(mean + offset) * scale
+        shift = shift if bias is None else shift + bias
+        return torch.addcmul(_along(shift, x), x, _along(scale, x)).to(input.dtype)
+
+    def _global_moments(self, x: torch.Tensor, counts: bool) -> tuple[torch.Tensor, ...]:
+        channels = x.shape[1]
+        row = x.new_zeros(2 * channels + 1)
+        if counts:
+            axes = [0, *range(2, x.ndim)]
+            row[:channels] = own_mean = x.mean(axes)
+            row[channels:-1] = (x - _along(own_mean, x)).square_().mean(axes)
+            row[-1].fill_(x.numel() // channels)
+        rows = self._statistics.all_gather(self._name, row)
+        means, variances, sizes = rows.split([channels, channels, 1], dim=1)
+        count = sizes.sum()
+        if x.device.type == "cpu" and count == 1:  # elsewhere, looking would stall the device
+            raise ValueError(
+                f"Expected more than 1 value per channel when training, but the global batch gives "
+                f"{self._name} only one; use drop_last=True"
+            )
+        count = count.clamp(min=1)
+        mean = (means * sizes).sum(0) / count
+        return mean, ((variances + (means - mean).square()) * sizes).sum(0) / count, count
+
+
+class _Intercept(TorchFunctionMode):
+    def __init__(self, batch_norm: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self._batch_norm = batch_norm
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
+
+
+class _Moments(torch.autograd.Function):
+    """The global means of (x - mean) and of its square, where `mean` is held constant.
+
+    Their values, 0 and the variance, are known already; this gives them their gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        count: torch.Tensor,
+        link: tuple[Statistics, str, bool],
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.save_for_backward(x, mean, count)
+        ctx.link = link
+        return torch.zeros_like(mean), variance.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, mean, count = ctx.saved_tensors
+        statistics, name, counts = ctx.link
+        row = torch.cat(gradients)
+        # Multiplying by 0 keeps a filler in the graph, and so in the exchanges of a second backward.
+        first, second = (_Total.apply(row * counts, statistics, name) * counts / count).chunk(2)
+        result = torch.addcmul(_along(first - 2 * second * mean, x), x, _along(2 * second, x))
+        return result, None, None, None, None
+
+
+class _Total(torch.autograd.Function):
+    """The sum over workers of a gradient. Each worker's backward has its own factor: convert."""
+
+    @staticmethod
+    def forward(ctx: Any, row: torch.Tensor, statistics: Statistics, name: str) -> torch.Tensor:
+        ctx.link = (statistics, name)
+        # The inner gradient of a penalty (create_graph=True) is not weighted.
+        factor = 1.0 if ctx.needs_input_grad[0] else statistics.step.backward_factor()
+        weighted = row * factor if factor else torch.zeros_like(row)
+        total = statistics.all_gather(f"{name}, backward", weighted).sum(0)
+        return total / (factor or 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _Total.apply(gradients[0], *ctx.link), None, None
+
+
+def _along(values: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """[channels] -> broadcastable against x, [batch, channels, ...]."""
+    return values.view(-1, *[1] * (x.ndim - 2))

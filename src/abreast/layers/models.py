@@ -1,0 +1,64 @@
+"""The changes that a run makes to its models."""
+
+from collections.abc import Mapping
+
+import torch
+
+from abreast import _torch
+from abreast.comm import Call, WorkerGroup
+from abreast.layers.autocast import DTYPES, AutocastForward
+from abreast.layers.batch_norm import Statistics, StepFacts, SyncedForward
+from abreast.layers.buffers import Buffers
+from abreast.layers.patch import ForwardPatch
+
+
+class ModelLayers:
+    """`release` undoes every change."""
+
+    def __init__(
+        self, group: WorkerGroup, step: StepFacts, precision: str | None, sync_batch_norm: bool
+    ) -> None:
+        self.all_buffers = Buffers(group)
+        self._group = group
+        self._step = step
+        self._autocast_dtype = DTYPES.get(precision or "")
+        self._sync_batch_norm = sync_batch_norm and group.size > 1
+        self._local_buffers = Buffers(group)  # those that each worker computes from its own data
+        self._statistics: Statistics | None = None
+        self._batch_norms: list[torch.nn.Module] = []
+        self._autocast_models: list[torch.nn.Module] = []
+        self._patches: list[ForwardPatch] = []
+
+    @property
+    def batch_norm_is_active(self) -> bool:
+        return any(module.training for module in self._batch_norms)
+
+    def add(self, model: torch.nn.Module) -> None:
+        """Adding a model again takes in the layers that it has gained."""
+        for name, module in model.named_modules():
+            self.all_buffers.add(module)
+            if self._sync_batch_norm and isinstance(module, _torch.BatchNorm):
+                self._add_batch_norm(module, name or type(module).__name__)
+            else:
+                self._local_buffers.add(module)
+        if self._autocast_dtype is not None and model not in self._autocast_models:
+            self._autocast_models.append(model)
+            self._patches.append(AutocastForward(model, self._group.device, self._autocast_dtype))
+
+    def align_buffers(self, source: int) -> None:
+        self._local_buffers.broadcast(source)
+
+    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
+        if self._statistics is not None:
+            self._statistics.shadow(call, values)
+
+    def release(self) -> None:
+        while self._patches:
+            self._patches.pop().remove()
+
+    def _add_batch_norm(self, module: torch.nn.Module, name: str) -> None:
+        if self._statistics is None:
+            self._statistics = Statistics(self._group, self._step)
+        if module not in self._batch_norms:
+            self._batch_norms.append(module)
+            self._patches.append(SyncedForward(module, name, self._statistics))

@@ -1,0 +1,130 @@
+"""An optimizer whose `step` goes through the owner of the update."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+from abreast import _torch
+from abreast.comm import WorkerGroup
+from abreast.errors import AbreastError
+from abreast.optim import fused
+from abreast.optim.sharded import ShardedStep, check_shardable, holds_only_a_part
+from abreast.parameters import ParameterTable
+
+Closure = Callable[[], Any]
+
+# torch's own optimizers call their closure once, first.
+_ONE_EVALUATION = set(torch.optim.__all__) - {"LBFGS"}
+
+
+class StepOwner(Protocol):
+    def step(self, prepared: "PreparedOptimizer", closure: Closure | None, options: dict[str, Any]) -> Any:
+        """The user has called `optimizer.step`. It takes effect only through `prepared.apply`."""
+
+
+class PreparedOptimizer:
+    """Replaces `step` and `zero_grad` on the user's own object, until `release`."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        owner: StepOwner,
+        group: WorkerGroup,
+        parameters: ParameterTable,
+        number: int,
+        shard: bool,
+    ) -> None:
+        if earlier := _prepared_by(optimizer):
+            earlier.release()
+        move_state(optimizer)
+        self.optimizer = optimizer
+        self._own_step: Callable[..., Any] = optimizer.step
+        self._replaced = {name: vars(optimizer).get(name) for name in ("step", "zero_grad")}
+        self._fused = fused.is_candidate(optimizer, self._own_step, group.device)
+        self.sharded: ShardedStep | None = None
+        if shard and group.size > 1:
+            self.sharded = ShardedStep(group, optimizer, self._own_step, number, parameters)
+        self._released = False
+
+        @functools.wraps(self._own_step)
+        def step(_: torch.optim.Optimizer, closure: Closure | None = None, **options: Any) -> Any:
+            if self._released:  # a wrapper of the user's may still hold this function
+                return self._own_step(**options) if closure is None else self._own_step(closure, **options)
+            return owner.step(self, closure, options)
+
+        del step.__wrapped__  # it is bound, and would give the wrong signature
+        step.abreast = self  # type: ignore[attr-defined]
+        self._patches = {"step": types.MethodType(step, optimizer)}
+        if (zero_grad := _torch.lean_zero_grad(optimizer)) is not None:
+            self._patches["zero_grad"] = zero_grad
+        vars(optimizer).update(self._patches)
+
+    @property
+    def evaluates_once(self) -> bool:
+        """Whether calling a closure before the step is the same as handing it over."""
+        return self.sharded is not None or type(self.optimizer).__name__ in _ONE_EVALUATION
+
+    def apply(self, closure: Closure | None, options: dict[str, Any]) -> Any:
+        if self.sharded is not None:
+            return self.sharded(**options)
+        if closure is not None:
+            return self._own_step(closure, **options)
+        if self._fused and not options and fused.step_whole(self.optimizer):
+            return None
+        return self._own_step(**options)
+
+    def skip(self) -> None:
+        """In place of `apply`."""
+        _torch.note_step_called(self.optimizer)
+
+    def release(self) -> None:
+        """The optimizer goes on as a plain one. If it holds only a part of its state, it refuses to."""
+        if self._released:
+            return
+        self._released = True
+        attributes = vars(self.optimizer)
+        for name, patch in self._patches.items():
+            if attributes.get(name) is patch:
+                del attributes[name]
+                if self._replaced[name] is not None:
+                    attributes[name] = self._replaced[name]
+        if self._replaced["step"] is None:
+            _torch.unpatch_under_scheduler(self.optimizer, self._patches["step"].__func__)
+        if self.sharded is not None:
+            self.sharded.release()
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, shard: bool) -> None:
+    """Of one that is about to be prepared."""
+    if shard:
+        check_shardable(optimizer)
+    if holds_only_a_part(optimizer):
+        raise AbreastError("another Run has sharded this optimizer; make a new one, and use run.load")
+
+
+def move_state(optimizer: torch.optim.Optimizer) -> None:
+    """State that was made before the model moved follows its parameter."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, torch.Tensor):
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and key != "step":
+                    state[key] = value.to(parameter.device)
+
+
+@contextlib.contextmanager
+def in_fixed_order() -> Iterator[None]:
+    """Sparse momentum repeats rows, which an accelerator would add in another order on each replica."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+
+
+def _prepared_by(optimizer: torch.optim.Optimizer) -> PreparedOptimizer | None:
+    return getattr(optimizer.step, "abreast", None)

@@ -1,0 +1,37 @@
+"""The parameters that a run or a `DataParallel` trains, under numbers that all workers share."""
+
+from collections.abc import Iterable
+
+import torch
+
+
+class ParameterTable:
+    """It only grows, and in the same order on all workers. So messages can name parameters by index."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.names: list[str] = []
+        self.index_of: dict[int, int] = {}  # by the tensor's id
+
+    def __contains__(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self.index_of
+
+    def add(self, named: Iterable[tuple[str, torch.Tensor]]) -> range:
+        """Returns the indices of those that are new and can have a gradient."""
+        first = len(self.tensors)
+        for name, parameter in named:
+            if parameter not in self and (parameter.is_floating_point() or parameter.is_complex()):
+                self.index_of[id(parameter)] = len(self.tensors)
+                self.tensors.append(parameter)
+                self.names.append(name)
+        return range(first, len(self.tensors))
+
+    def name_of(self, parameter: torch.Tensor) -> str:
+        return self.names[self.index_of[id(parameter)]]
+
+    def by_name(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self.names, self.tensors, strict=True))
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,134 @@
+"""Taking the user's objects into a run."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from abreast import _torch
+from abreast.comm import Call, Op
+from abreast.comm.replicate import align_module, align_tensors
+from abreast.comm.topology import Topology
+from abreast.data.agreement import check_same_data
+from abreast.data.opening import open_source
+from abreast.data.position import Position
+from abreast.data.randomness import RandomScopes
+from abreast.data.source import Seeds
+from abreast.data_parallel import DataParallel
+from abreast.optim.prepared import PreparedOptimizer, check_optimizer
+from abreast.registry import Registry
+from abreast.sequence.parallel import SequenceParallel
+from abreast.step.controller import StepController
+from abreast.step.loader import Loader
+
+_WRAPPERS = (DataParallel, torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+class Kind(enum.Enum):
+    """In the order of preparing. Loaders come first, so that a refused one leaves everything as it was."""
+
+    LOADER = enum.auto()
+    MODEL = enum.auto()
+    OPTIMIZER = enum.auto()
+    SCHEDULER = enum.auto()
+
+
+class Preparer:
+    def __init__(
+        self,
+        topology: Topology,
+        registry: Registry,
+        controller: StepController,
+        sequences: SequenceParallel,
+        scopes: RandomScopes,
+        seeds: Seeds,
+        shard_optimizer: bool,
+    ) -> None:
+        self._topology = topology
+        self._workers = topology.workers
+        self._registry = registry
+        self._controller = controller
+        self._sequences = sequences
+        self._scopes = scopes
+        self._seeds = seeds
+        self._shard_optimizer = shard_optimizer
+        self._loaders: list[Loader] = []
+
+    def prepare(self, objects: Sequence[Any]) -> list[Any]:
+        with self._workers.fail_together(Call(Op.PREPARE)):
+            kinds = [self._classify(item) for item in objects]
+        self._workers.check_same(
+            Call(Op.PREPARE), {"the list of objects": [kind.name.lower() for kind in kinds]}
+        )
+        results = list(objects)
+        for index in sorted(range(len(objects)), key=lambda index: kinds[index].value):
+            item = objects[index]
+            match kinds[index]:
+                case Kind.LOADER if not any(item is own for own in self._loaders):
+                    results[index] = self.prepare_loader(item, "samples", "exact")
+                case Kind.MODEL:
+                    self._prepare_model(_torch.uncompiled(item))
+                case Kind.OPTIMIZER:
+                    self._prepare_optimizer(item)
+                case Kind.SCHEDULER:
+                    self._registry.add_scheduler(item)
+        return results
+
+    def prepare_loader(self, loader: Iterable[Any], split: str, tail: str) -> Loader:
+        original = loader.original if isinstance(loader, Loader) else loader
+        with self._workers.fail_together(Call(Op.PREPARE, "loader")):
+            source = open_source(original, split, tail, self._topology, self._seeds, len(self._loaders))
+        check_same_data(source)
+        position = Position(source, self._controller.progress, self._scopes)
+        self._loaders.append(Loader(original, position, self._controller))
+        self._registry.add_loader(position)
+        return self._loaders[-1]
+
+    def _prepare_model(self, model: torch.nn.Module) -> None:
+        self._sequences.adapt(model)
+        model.to(self._workers.device)
+        align_module(self._workers, model)
+        self._controller.sync.track(self._registry.add_model(model))
+        self._controller.layers.add(model)
+
+    def _prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Parameters that belong to no prepared model are reduced too."""
+        registry, controller = self._registry, self._controller
+        named = registry.unknown_parameters(optimizer)
+        for _, parameter in named:
+            parameter.data = parameter.data.to(self._workers.device)
+        align_tensors(self._workers, named)
+        controller.sync.track(registry.add_bare_parameters(named))
+        if not registry.has_optimizer(optimizer):
+            number, shard = len(registry.optimizers), self._shard_optimizer
+            registry.add_optimizer(
+                PreparedOptimizer(optimizer, controller, self._workers, registry.parameters, number, shard)
+            )
+            controller.progress.has_optimizer = True
+
+    def _classify(self, item: object) -> Kind:
+        name = type(item).__name__
+        if isinstance(item, _WRAPPERS):
+            raise TypeError(
+                f"cannot prepare a {name}, which would reduce twice; prepare the module inside it"
+            )
+        if isinstance(item, torch.nn.Module):
+            for key, tensor in item.state_dict(keep_vars=True).items():
+                if torch.nn.parameter.is_lazy(tensor) or getattr(tensor, "is_meta", False):
+                    raise ValueError(
+                        f"{key} has no values yet; run one forward, or load weights, before prepare"
+                    )
+            return Kind.MODEL
+        if isinstance(item, torch.optim.Optimizer):
+            if not self._registry.has_optimizer(item):
+                check_optimizer(item, self._shard_optimizer)
+            return Kind.OPTIMIZER
+        if isinstance(item, (torch.utils.data.DataLoader, Loader)):
+            return Kind.LOADER
+        if all(hasattr(item, attribute) for attribute in ("step", "state_dict", "optimizer")):
+            return Kind.SCHEDULER
+        raise TypeError(
+            f"cannot prepare a {name}; give a model, optimizer, DataLoader or scheduler "
+            "(other iterables go to prepare_loader, and other state to register)"
+        )

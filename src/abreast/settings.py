@@ -1,0 +1,30 @@
+"""The arguments of a `Run` that must be the same on all workers."""
+
+from dataclasses import dataclass
+
+from abreast import compression
+from abreast.compression import Compressor
+from abreast.errors import check_choice, check_count
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    precision: str | None
+    compressor: Compressor | None
+    shard_optimizer: bool
+    sequence_parallel: int
+    sync_batch_norm: bool
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, 0)
+        check_choice("precision", self.precision, (None, "bf16", "fp16"))
+        check_choice("shard_optimizer", self.shard_optimizer, (False, True))
+        check_count("sequence_parallel", self.sequence_parallel)
+        check_choice("sync_batch_norm", self.sync_batch_norm, (False, True))
+
+    def describe(self) -> dict[str, object]:
+        """By the name of the argument, in a form that workers can compare."""
+        values = dict(vars(self))
+        values["compression"] = compression.describe(values.pop("compressor"))
+        return values

@@ -1,0 +1,49 @@
+"""The parts of a `Run`, as `join()` needs them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from abreast.comm import Call
+from abreast.layers.models import ModelLayers
+from abreast.registry import Placement, Registry, Stateful, items
+from abreast.step.discover import find_optimizers, find_schedulers
+from abreast.step.loss_scale import LossScale
+from abreast.sync import GradientSync
+
+
+@dataclass
+class RunJoinable:
+    registry: Registry
+    sync: GradientSync
+    layers: ModelLayers
+    loss_scale: LossScale | None
+    counts: Stateful
+
+    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
+        self.sync.shadow(call, values)
+        self.layers.shadow(call, values)
+        for prepared in items(self.registry.optimizers):
+            if prepared.sharded is not None:
+                prepared.sharded.shadow(call, values)
+
+    def syncs(self) -> Sequence[GradientSync]:
+        return [self.sync]
+
+    def stateful(self) -> Sequence[Stateful]:
+        registry = self.registry
+        prepared, schedulers = items(registry.optimizers), items(registry.schedulers)
+        unprepared = [] if prepared else find_optimizers(registry.parameters.index_of)
+        optimizers = [own.optimizer for own in prepared] + unprepared
+        scheduled = {id(getattr(scheduler, "optimizer", None)) for scheduler in schedulers}
+        # A scheduler leaves "initial_lr" in its optimizer.
+        unclaimed = [o for o in optimizers if id(o) not in scheduled and "initial_lr" in o.param_groups[0]]
+        return [
+            self.layers.all_buffers,
+            self.counts,
+            *([self.loss_scale] if self.loss_scale else []),
+            *(own.sharded or own.optimizer for own in prepared),
+            *unprepared,
+            *schedulers,
+            *(find_schedulers(unclaimed) if unclaimed else []),
+            *items(registry.registered.values(), Placement.REPLICATED),
+        ]

@@ -1,0 +1,39 @@
+"""How a tool that runs a user's script, as `abreast verify` does, takes charge of the runs in it."""
+
+from abreast.checkpoint.store import Checkpoints, Store
+from abreast.comm import WorkerGroup
+from abreast.progress import Progress
+from abreast.registry import Registry
+from abreast.report import Log
+from abreast.settings import Settings
+from abreast.step.observers import Observer
+
+
+class Supervisor:
+    """Every `Run` and `Accelerator` asks the installed one as it is made. This one changes nothing."""
+
+    def choose_settings(self, given: Settings) -> Settings:
+        return given
+
+    def choose_observers(
+        self, log: Log, workers: WorkerGroup, registry: Registry, progress: Progress
+    ) -> list[Observer]:
+        return [log] if workers.rank == 0 else []
+
+    def choose_checkpoints(self, store: Store) -> Checkpoints:
+        return store
+
+    def admit_accelerator(self) -> None:
+        """Raise to refuse a script that uses `abreast.compat`."""
+
+
+_installed = [Supervisor()]
+
+
+def install(supervisor: Supervisor) -> None:
+    """For the rest of this process."""
+    _installed.append(supervisor)
+
+
+def current() -> Supervisor:
+    return _installed[-1]

@@ -1,0 +1,281 @@
+"""What strategies share in which every worker holds whole parameters: hooks that fill flat buckets."""
+
+import abc
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from abreast import _torch
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.compression import residuals_due
+from abreast.errors import AbreastError
+from abreast.parameters import ParameterTable
+from abreast.sync import hooks
+from abreast.sync.bucket import Bucket
+from abreast.sync.buckets import Buckets
+from abreast.sync.reducer import Reducer
+from abreast.sync.strategy import BackwardOwner, BackwardPlan, GradientSync, Reduction
+from abreast.sync.window import RunningBackward
+
+_LARGE = 1 << 18  # elements: on the CPU such a gradient is packed at once, while still in the cache
+
+
+class BucketedSync(GradientSync):
+    """A backward pass goes through `_open`, `_start`, the hooks, and then `_finish` or `_abort`.
+
+    Subclasses say where gradients are kept between passes, in the abstract methods at the end.
+    """
+
+    def __init__(
+        self,
+        owner: BackwardOwner,
+        group: WorkerGroup,
+        parameters: ParameterTable,
+        buckets: Buckets,
+        reducer: Reducer,
+    ) -> None:
+        self.parameters = parameters
+        self.compressor = buckets.compressor
+        self._owner = owner
+        self._group = group
+        self._tensors = parameters.tensors
+        self._buckets = buckets
+        self._reducer = reducer
+        self._expected_total = float(group.size)  # see Note [The divisor]
+        self._hooks: list[RemovableHandle] = []
+        self._released = False
+        self._running: RunningBackward | None = None
+        self._large = _LARGE if group.device.type == "cpu" else math.inf
+
+    @property
+    def compression_ratio(self) -> float:
+        return self._buckets.compression_ratio
+
+    def track(self, indices: Iterable[int]) -> None:
+        """Parameters are taken over from any earlier strategy. Frozen ones, as a teacher's, are shared."""
+        self.check_usable()
+        new = {index: self._tensors[index] for index in indices}
+        for parameter in new.values():
+            if parameter.requires_grad:
+                for earlier in hooks.listeners(parameter):
+                    earlier.release()
+        for index, parameter in new.items():
+            if not hooks.listeners(parameter):
+                self._hooks += hooks.attach(self, index, parameter)
+
+    def check_usable(self) -> None:
+        self._group.watch.check()
+        if self._released:
+            raise AbreastError(
+                "a newer Run or DataParallel has taken this model over; use that one, and give models "
+                "that share parameters to the same one"
+            )
+
+    def release(self) -> None:
+        self._released = True
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def backward(self, plan: BackwardPlan, run_autograd: Callable[[], None] | None = None) -> None:
+        self.check_usable()
+        backward = self._open()
+        try:
+            self._start(backward, plan)
+            if run_autograd is not None:
+                run_autograd()
+        except BaseException:
+            self._abort(backward)
+            raise
+        self._finish(backward)
+
+    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
+        """A reduction is one call or two. The first starts it here, and the header ends it."""
+        if call.op not in (Op.TOTAL_WEIGHT, Op.BACKWARD) or call.owner != self._reducer.header.call.owner:
+            return
+        backward = self._running
+        if backward is None:
+            self.set_reduced_gradients([None] * len(self._tensors))
+            plan = self._plan_shadow()
+            self._start(backward := self._open(), plan)
+        if call.op is Op.BACKWARD:
+            self._finish(backward)
+
+    def reduced_gradients(self) -> list[torch.Tensor | None]:
+        return [None if self._is_local(index) else p.grad for index, p in enumerate(self._tensors)]
+
+    def set_reduced_gradients(self, gradients: list[torch.Tensor | None]) -> None:
+        for index, gradient in enumerate(gradients):
+            if not self._is_local(index):
+                self._tensors[index].grad = gradient
+
+    def state_dict(self) -> dict[str, Any]:
+        layout = [bucket.gradients.names for bucket in self._buckets.all]
+        return {"expected_total": self._expected_total, "buckets": layout}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._expected_total = state["expected_total"]
+        if self._buckets.all or not self._buckets.needed:
+            return
+        index_of = {name: index for index, name in enumerate(self.parameters.names)}
+        for names in state["buckets"]:
+            members = [index_of[name] for name in names if name in index_of]
+            if len({self._tensors[index].dtype for index in members}) == 1:
+                self._buckets.add_bucket(members)
+
+    def before_accumulate(self, index: int, gradient: torch.Tensor | None) -> None:
+        backward = self._running or self._open_bare()
+        if index in backward.seen and self._tensors[index].grad is self._buckets.views.get(index):
+            self._tensors[index].grad = None  # autograd must not add to a packed gradient
+
+    def after_accumulate(self, index: int, parameter: torch.Tensor) -> None:
+        backward, gradient = self._running, parameter.grad
+        if backward is None or gradient is None:
+            return
+        if backward.plan is None:
+            self._start_bare(backward)
+        bucket = self._buckets.of.get(index)
+        if bucket is None or not backward.packs or bucket.launched or gradient.is_sparse:
+            backward.left_in_grad.add(index)
+            return
+        if gradient.numel() < self._large:
+            bucket.unpacked.append(index)
+        else:
+            self._pack(backward, bucket, (index,))
+        if index not in backward.seen:
+            backward.seen.add(index)
+            bucket.missing -= 1
+        if bucket.missing <= 0:
+            self._pack_waiting(backward, bucket)
+            backward.fill_order.append(bucket.number)
+            if backward.launches:
+                self._buckets.launch_full(backward)
+
+    def _open(self) -> RunningBackward:
+        self._running = backward = RunningBackward()
+        self._buckets.reset()
+        self._set_gradients_aside(backward)
+        for index, parameter in enumerate(self._tensors):
+            if not parameter.requires_grad and parameter.grad is None and index in self._buckets.of:
+                self._buckets.of[index].missing -= 1
+        return backward
+
+    def _open_bare(self) -> RunningBackward:
+        """For a pass that the user has started: `loss.backward()`, or `torch.autograd.grad`."""
+        backward = self._open()
+
+        def end() -> None:
+            if backward.plan is None:
+                self._abort(backward)
+            else:
+                self._finish(backward)
+
+        weakref.finalize(end, self._abort, backward)  # if the pass raises, autograd drops `end` uncalled
+        _torch.after_backward(end)
+        return backward
+
+    def _start_bare(self, backward: RunningBackward) -> None:
+        if torch.is_grad_enabled():
+            raise AbreastError(
+                "backward(create_graph=True) cannot be reduced over workers; "
+                "take inner gradients with torch.autograd.grad, and call run.backward on the final loss"
+            )
+        self._start(backward, self._owner.plan_bare_backward())
+
+    def _start(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        backward.plan = plan
+        self._choose_window(backward, plan)
+        if plan.communicates:
+            backward.header_bucket = self._reducer.header_bucket
+            backward.residuals = residuals_due(self.compressor)
+
+    def _finish(self, backward: RunningBackward) -> None:
+        plan = backward.plan
+        assert plan is not None
+        self._running = None
+        reduction = None
+        try:
+            with torch.set_grad_enabled(False):
+                if plan.communicates:
+                    reduction = self._reduce(backward, plan)
+                else:
+                    self._keep_unreduced(backward, plan)
+        finally:
+            self._owner.end_backward(reduction)
+
+    def _reduce(self, backward: RunningBackward, plan: BackwardPlan) -> Reduction:
+        self._collect(backward)
+        agreement = self._reducer.reduce(backward, plan)
+        self._after_reduction(backward, plan, agreement.total_weight)
+        return Reduction(agreement.source, agreement.report.dense, agreement.report.sparse)
+
+    def _abort(self, backward: RunningBackward) -> None:
+        if self._running is not backward:
+            return
+        self._running = None
+        if self._buckets.in_flight:
+            self._group.watch.fail(
+                AbreastError("an earlier backward raised after it had begun to communicate; restart the job")
+            )
+        self._put_gradients_back(backward)
+        if backward.plan is not None:
+            self._owner.end_backward(None)
+
+    def _pack(self, backward: RunningBackward, bucket: Bucket, indices: Iterable[int]) -> None:
+        bucket.claim(backward.set_aside)
+        tensors = self._tensors
+        gradients = {index: gradient for index in indices if (gradient := tensors[index].grad) is not None}
+        bucket.pack(gradients, backward.scale, backward.window.in_buckets, backward.residuals)
+        for index in gradients:
+            tensors[index].grad = bucket.views[index]
+
+    def _pack_waiting(self, backward: RunningBackward, bucket: Bucket) -> None:
+        if bucket.unpacked:
+            self._pack(backward, bucket, bucket.unpacked)
+            bucket.unpacked = []
+
+    def _collect(self, backward: RunningBackward) -> None:
+        """Move what is still in `.grad` into the window."""
+        for bucket in self._buckets.all:
+            self._pack_waiting(backward, bucket)
+        for index in backward.left_in_grad:
+            gradient, self._tensors[index].grad = self._tensors[index].grad, None
+            if gradient is None:
+                continue
+            if backward.scale:
+                own = gradient.clone() if gradient is self._buckets.views.get(index) else gradient
+                backward.window.add_outside_buckets(index, own, backward.scale)
+            elif not gradient.is_sparse:
+                backward.window.dropped.add(index)
+
+    @abc.abstractmethod
+    def _set_gradients_aside(self, backward: RunningBackward) -> None:
+        """Before a pass: take out of `.grad` what is not to be reduced with it."""
+
+    @abc.abstractmethod
+    def _put_gradients_back(self, backward: RunningBackward) -> None:
+        """Undo that, after a pass that raised or that accumulated nothing."""
+
+    @abc.abstractmethod
+    def _choose_window(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        """Set the pass's `window`, `scale`, `packs` and `launches`."""
+
+    @abc.abstractmethod
+    def _keep_unreduced(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        """After a pass that does not communicate."""
+
+    @abc.abstractmethod
+    def _after_reduction(
+        self, backward: RunningBackward, plan: BackwardPlan, total_weight: float
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def _is_local(self, index: int) -> bool:
+        """Whether a parameter's `.grad` is this worker's alone."""
+
+    @abc.abstractmethod
+    def _plan_shadow(self) -> BackwardPlan:
+        """How a joined worker counts in the others' reduction."""

@@ -1,0 +1,166 @@
+"""All buckets of a strategy: making them, sending them in one order, and waiting for them."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+
+import torch
+
+from abreast import _torch, layout
+from abreast.comm import Handle, Transport
+from abreast.compression import Compressor
+from abreast.parameters import ParameterTable
+from abreast.sync.bucket import Bucket
+from abreast.sync.window import RunningBackward
+
+_MB = 1 << 20
+_CAP_MB = {"shared memory": 2, "gloo": 10}
+_DEVICE_CAP_MB = 25
+_FIRST_CAP_MB = 2
+_COMPRESSED_CAP_MB = 4  # the same on every transport, since compressed results depend on it
+
+
+class Buckets:
+    """Note [One order]: the buckets and their order change only on facts that all workers have agreed
+    on, and no bucket overtakes another. Transports match collectives by order, so anything else would
+    sum one layer's gradients with another's.
+
+    `alignment` is the number of elements to which each gradient's start is rounded up.
+    """
+
+    def __init__(
+        self,
+        parameters: ParameterTable,
+        transport: Transport,
+        compressor: Compressor | None,
+        cap_mb: float | None,
+        alignment: int,
+    ) -> None:
+        self.all: list[Bucket] = []
+        self.of: dict[int, Bucket] = {}  # by parameter index
+        self.views: dict[int, torch.Tensor] = {}  # likewise
+        self.transport = transport
+        self.compressor = compressor
+        self.needed = transport.size > 1 or compressor is not None
+        self.last_wide_bucket: Bucket | None = None  # one whose type holds a header's numbers exactly
+        self._parameters = parameters
+        self._alignment = alignment
+        default = _COMPRESSED_CAP_MB if compressor else _CAP_MB.get(transport.name, _DEVICE_CAP_MB)
+        self._cap = int((cap_mb or default) * _MB)
+        self._first_cap = self._cap if cap_mb or compressor else _FIRST_CAP_MB * _MB
+        self._order: list[Bucket] = []
+        self._next = 0  # in that order
+        self._in_flight: deque[tuple[Handle, Iterator[Handle] | None]] = deque()
+        self._plain_bytes = 0.0  # what plain all-reduces would have sent in the compressor's place
+        self._compressed_bytes = 0.0
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
+    def compression_ratio(self) -> float:
+        return self._plain_bytes / self._compressed_bytes if self._compressed_bytes else 1.0
+
+    def add(self, indices: Iterable[int]) -> None:
+        """Find room for parameters. Backward meets them roughly in reverse, so that is their order."""
+        tensors = self._parameters.tensors
+        new = sorted(set(indices) - self.of.keys(), reverse=True)
+        entries = [(index, tensors[index].nbytes, tensors[index].dtype) for index in new]
+        for members in layout.group(entries, self._cap, self._first_cap):
+            self.add_bucket(members)
+
+    def add_bucket(self, members: list[int]) -> None:
+        parameters = {index: self._parameters.tensors[index] for index in members}
+        bucket = Bucket(len(self.all), parameters, self._parameters.names, self.transport, self._alignment)
+        self.all.append(bucket)
+        self._order.append(bucket)
+        self.of.update(dict.fromkeys(members, bucket))
+        self.views.update(bucket.views)
+        widest = max((other.flat.dtype.to_real() for other in self.all), key=lambda dtype: dtype.itemsize)
+        wide = [other for other in self.all if other.flat.dtype == widest and widest.itemsize >= 4]
+        self.last_wide_bucket = wide[-1] if wide else None
+
+    def reset(self) -> None:
+        self._next = 0
+        for bucket in self.all:
+            bucket.reset()
+
+    def launch_full(self, backward: RunningBackward) -> None:
+        """Send the buckets that are next in order, as far as they are full."""
+        while self._next < len(self._order):
+            bucket = self._order[self._next]
+            if bucket.missing > 0 or not bucket.claimed or bucket is backward.header_bucket:
+                return
+            self._launch(bucket, backward)
+            self._next += 1
+
+    def launch_all(self, backward: RunningBackward) -> None:
+        for bucket in self._order[self._next :]:
+            if not bucket.launched:
+                self._launch(bucket, backward)
+
+    def launch_used(self, backward: RunningBackward, used: frozenset[int]) -> None:
+        """Send what has not left yet, except buckets in which no worker has a gradient.
+
+        No worker can have launched such a bucket, nor therefore any bucket after it.
+        """
+        for bucket in self._order[self._next :]:
+            if not bucket.launched and not used.isdisjoint(bucket.views):
+                self._launch(bucket, backward)
+
+    def wait(self) -> None:
+        """Finish what was launched. Later rounds of a compressor start here, in a fixed order."""
+        while self._in_flight:
+            handle, rounds = self._in_flight.popleft()
+            handle()
+            if rounds is not None:
+                self._start_next_round(rounds)
+
+    def finish(self, used: Collection[int]) -> None:
+        self.wait()
+        if self.compressor is not None and any(bucket.launched for bucket in self.all):
+            before = self.transport.bytes_sent
+            with self._full_precision():
+                self.compressor.finish({self._parameters.names[index] for index in used})
+            self._compressed_bytes += self.transport.bytes_sent - before
+
+    def scale_launched(self, factor: float) -> None:
+        if factor != 1 and (flats := [bucket.flat for bucket in self.all if bucket.launched]):
+            _torch.foreach_mul_(flats, factor)
+
+    def reorder(self, fill_order: tuple[int, ...], last: Bucket | None) -> None:
+        """Next time, go in the order in which buckets filled, so that none holds up another."""
+        place = {number: position for position, number in enumerate(fill_order)}
+        self._order = sorted(
+            self.all, key=lambda bucket: (bucket is last, place.get(bucket.number, len(place)))
+        )
+
+    def _launch(self, bucket: Bucket, backward: RunningBackward) -> None:
+        window, outside = backward.window, backward.window.outside_buckets
+        bucket.claim(backward.set_aside)
+        if outside:
+            waiting = [index for index in bucket.views if index in outside and not outside[index].is_sparse]
+            bucket.pack({index: outside.pop(index) for index in waiting}, 1, window.in_buckets)
+        bucket.zero_unfilled(window.in_buckets)
+        bucket.launched = True
+        if self.compressor is None:
+            handle = self.transport.all_reduce(
+                bucket.whole if bucket is self.last_wide_bucket else bucket.flat
+            )
+            self._in_flight.append((handle, None))
+        else:
+            self._plain_bytes += 2 * bucket.flat.nbytes * (self.transport.size - 1) / self.transport.size
+            bucket.zero_gaps()
+            self._start_next_round(iter(self.compressor.reduce(bucket.gradients, self.transport)))
+
+    def _full_precision(self) -> torch.autocast:
+        """The loop may call backward under autocast, which must not reach a compressor."""
+        return torch.autocast(self.all[0].flat.device.type, enabled=False)
+
+    def _start_next_round(self, rounds: Iterator[Handle]) -> None:
+        before = self.transport.bytes_sent
+        with self._full_precision():
+            handle = next(rounds, None)
+        self._compressed_bytes += self.transport.bytes_sent - before
+        if handle is not None:
+            self._in_flight.append((handle, rounds))

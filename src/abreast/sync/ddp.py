@@ -1,0 +1,123 @@
+"""DDP's semantics: whatever is in `.grad` after a communicating pass is averaged over the workers."""
+
+from collections.abc import Collection
+
+from abreast.comm import Transport, WorkerGroup
+from abreast.compression import BLOCK, Compressor
+from abreast.compression.torch_hook import CommHook, TorchHook
+from abreast.parameters import ParameterTable
+from abreast.sync.bucketed import BucketedSync
+from abreast.sync.buckets import Buckets
+from abreast.sync.reducer import CommHookReducer, Reducer
+from abreast.sync.strategy import BackwardOwner, BackwardPlan
+from abreast.sync.window import RunningBackward
+
+
+class DdpSync(BucketedSync):
+    """Between reductions autograd accumulates in `.grad`, as it does without us.
+
+    `model` numbers it, where several share a group; each then needs a `transport` of its own.
+    """
+
+    _reducer_class = Reducer
+
+    def __init__(
+        self,
+        owner: BackwardOwner,
+        group: WorkerGroup,
+        transport: Transport,
+        parameters: ParameterTable,
+        compressor: Compressor | None,
+        cap_mb: float | None,
+        model: int | None,
+    ) -> None:
+        buckets = Buckets(parameters, transport, compressor, cap_mb, self._alignment(compressor))
+        reducer = self._reducer_class(group, buckets, parameters, model)
+        super().__init__(owner, group, parameters, buckets, reducer)
+        self.joined_workers_count = False  # DDP's `divide_by_initial_world_size`
+        self._has_unreduced = False
+
+    @property
+    def open_windows(self) -> Collection[int]:
+        return (0,) if self._has_unreduced else ()
+
+    def discard_windows(self) -> None:
+        if self._has_unreduced:
+            self._has_unreduced = False
+            self.set_reduced_gradients([None] * len(self._tensors))
+
+    @staticmethod
+    def _alignment(compressor: Compressor | None) -> int:
+        return 1 if compressor is None else BLOCK
+
+    def _set_gradients_aside(self, backward: RunningBackward) -> None:
+        """Nothing: earlier gradients are averaged too."""
+
+    def _put_gradients_back(self, backward: RunningBackward) -> None:
+        """Nothing was set aside."""
+
+    def _choose_window(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        if plan.communicates:
+            backward.window.weight = plan.weight
+            backward.window.divisor = self._choose_divisor()
+            backward.scale = plan.factor / backward.window.divisor
+            backward.packs = bool(backward.scale)
+            backward.launches = self._may_launch_early()
+
+    def _choose_divisor(self) -> float:
+        return self._expected_total
+
+    def _may_launch_early(self) -> bool:
+        return True
+
+    def _collect(self, backward: RunningBackward) -> None:
+        """Gradients from earlier passes count too, even where this one did not reach."""
+        if len(backward.seen) < len(self._tensors):
+            for index, parameter in enumerate(self._tensors):
+                if parameter.grad is not None and index not in backward.seen:
+                    backward.left_in_grad.add(index)
+        super()._collect(backward)
+
+    def _keep_unreduced(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        self._has_unreduced = True
+
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, total_weight: float) -> None:
+        self._has_unreduced = False
+
+    def _is_local(self, index: int) -> bool:
+        return self._has_unreduced
+
+    def _plan_shadow(self) -> BackwardPlan:
+        counts = self._has_unreduced or self.joined_workers_count
+        return BackwardPlan(weight=float(counts), factor=float(self._has_unreduced), turn=None)
+
+
+class CommHookSync(DdpSync):
+    """A hook that was written for DDP reduces each bucket. It gets undivided gradients, with no gaps."""
+
+    _reducer_class = CommHookReducer
+
+    def __init__(
+        self,
+        owner: BackwardOwner,
+        group: WorkerGroup,
+        parameters: ParameterTable,
+        cap_mb: float | None,
+        model: int | None,
+        transport: Transport,
+        state: object,
+        hook: CommHook,
+    ) -> None:
+        compressor = TorchHook(state, hook, group.watch, lambda: len(self._buckets.all))
+        super().__init__(owner, group, transport, parameters, compressor, cap_mb, model)
+
+    @staticmethod
+    def _alignment(compressor: Compressor | None) -> int:
+        return 1
+
+    def _choose_divisor(self) -> float:
+        return 1.0
+
+    def _may_launch_early(self) -> bool:
+        """A hook may block, and joined workers call theirs only after the header."""
+        return not self._group.inside_join

@@ -1,0 +1,170 @@
+"""The end of a window: agreeing with the others, summing what is left, and putting means in `.grad`.
+
+Three ways out. A dense gradient goes through its bucket. One that comes after its bucket has left
+(reentrant checkpointing) gets an all-reduce of its own. Sparse ones are gathered.
+"""
+
+import torch
+
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.parameters import ParameterTable
+from abreast.sync.bucket import Bucket
+from abreast.sync.buckets import Buckets
+from abreast.sync.header import Agreement, Header, Report
+from abreast.sync.strategy import BackwardPlan
+from abreast.sync.window import RunningBackward, Window, add_gradients
+
+
+class Reducer:
+    def __init__(
+        self, group: WorkerGroup, buckets: Buckets, parameters: ParameterTable, model: int | None
+    ) -> None:
+        self.header = Header(group, model)
+        self._group = group
+        self._buckets = buckets
+        self._parameters = parameters.tensors
+        self._all_buckets_used = False  # in the latest reduction
+        self._ordered_for: tuple[Report, Bucket | None] | None = None
+
+    @property
+    def header_bucket(self) -> Bucket | None:
+        """The bucket that carries the next header, or None if that needs a message of its own.
+
+        Such a bucket leaves before the workers have agreed, and so do all others, used or not. Joined
+        workers would not know of it, a compressor would round it, and reading it would stall a device.
+        """
+        possible = self._group.device.type == "cpu" and self._buckets.compressor is None
+        if possible and self._all_buckets_used and not self._group.inside_join:
+            return self._buckets.last_wide_bucket
+        return None
+
+    def reduce(self, backward: RunningBackward, plan: BackwardPlan) -> Agreement:
+        window, buckets, own = backward.window, self._buckets, self._report(backward, plan)
+        agreement = self._agree(backward, plan, own)
+        union = agreement.report
+        late = {index: window.outside_buckets.pop(index) for index in own.late}
+        if union.need_bucket:
+            only_sparse = union.sparse - union.dense
+            buckets.add(union.need_bucket - only_sparse)
+        if backward.header_bucket is None or union.need_bucket:
+            self._launch_rest(backward, union)
+            buckets.finish(union.dense)
+        self._write_means(backward, agreement, late)
+        self._expect_again(union)
+        return agreement
+
+    def _agree(self, backward: RunningBackward, plan: BackwardPlan, own: Report) -> Agreement:
+        weight, bucket = backward.window.weight, backward.header_bucket
+        if bucket is None:
+            return self.header.send(weight, plan.turn, own)
+        self.header.write(bucket.tail, weight, plan.turn or 0, own)
+        self._buckets.launch_all(backward)
+        self._buckets.wait()
+        return self.header.read(bucket.tail, own)
+
+    def _launch_rest(self, backward: RunningBackward, union: Report) -> None:
+        self._buckets.launch_used(backward, union.dense)
+
+    def _bucket_correction(self, correction: float) -> float:
+        """What turns the content of a bucket into the mean, if `correction` does that for a plain sum."""
+        return correction
+
+    def _report(self, backward: RunningBackward, plan: BackwardPlan) -> Report:
+        window, bucket_of = backward.window, self._buckets.of
+        has_weight = window.weight > 0 and plan.turn is not None
+        if not (window.outside_buckets or window.dropped):
+            return Report(has_weight, tuple(backward.fill_order), frozenset(window.in_buckets))
+        sparse = frozenset(index for index, tensor in window.outside_buckets.items() if tensor.is_sparse)
+        unpacked = window.outside_buckets.keys() - sparse
+        need_bucket: set[int] = set()
+        if self._buckets.needed and not unpacked <= bucket_of.keys():
+            # Make room for all at once, so that parameters which are used later get no tiny buckets.
+            need_bucket = unpacked | {index for index, p in enumerate(self._parameters) if p.requires_grad}
+        return Report(
+            has_weight=has_weight,
+            fill_order=tuple(backward.fill_order),
+            dense=frozenset(window.in_buckets | unpacked),
+            sparse=sparse,
+            dropped=frozenset(() if window.weight else window.dropped),
+            late=frozenset(index for index in unpacked if index in bucket_of and bucket_of[index].launched),
+            need_bucket=frozenset(need_bucket - bucket_of.keys() - sparse),
+        )
+
+    def _write_means(
+        self, backward: RunningBackward, agreement: Agreement, late: dict[int, torch.Tensor]
+    ) -> None:
+        """Turn the sums into means, and put them in `.grad` on top of what was there."""
+        window, buckets, parameters, union = (
+            backward.window,
+            self._buckets,
+            self._parameters,
+            agreement.report,
+        )
+        correction = window.divisor / agreement.total_weight if agreement.total_weight else 0.0
+        buckets.scale_launched(self._bucket_correction(correction))
+        others = self._sum_outside_buckets(window, union, late)
+        if not agreement.total_weight:
+            # Plain PyTorch gives zeros for a batch with no targets, and optimizers do step on them.
+            for index in union.dense | union.dropped:
+                parameters[index].grad = torch.zeros_like(parameters[index])
+            return
+        if buckets.needed:
+            for index in union.dense:
+                if parameters[index].grad is None:
+                    parameters[index].grad = buckets.views[index]
+        for index, total in others.items():
+            mean = total if correction == 1 else total * correction
+            parameters[index].grad = add_gradients(parameters[index].grad, mean)
+        if backward.set_aside:
+            for index in backward.set_aside.keys() & (union.dense | union.sparse):
+                parameters[index].grad = add_gradients(parameters[index].grad, backward.set_aside.pop(index))
+
+    def _sum_outside_buckets(
+        self, window: Window, union: Report, late: dict[int, torch.Tensor]
+    ) -> dict[int, torch.Tensor]:
+        if not self._buckets.needed:
+            return window.outside_buckets
+        sums: dict[int, torch.Tensor] = {}
+        for index in sorted(union.late):
+            self._buckets.of[index].waits_for_end = True
+            like = self._parameters[index]
+            sums[index] = late[index].contiguous() if index in late else like.new_zeros(like.shape)
+            self._buckets.transport.all_reduce(sums[index])()
+        if union.sparse:
+            call = Call(Op.REDUCTION, "sparse", self.header.call.owner)
+            gathered: dict[int, torch.Tensor] = {}
+            for parts in self._group.all_gather_object(call, window.outside_buckets).values():
+                for index, part in parts.items():
+                    gathered[index] = add_gradients(gathered.get(index), part)
+            for index, total in gathered.items():
+                # An accelerator adds repeated rows in any order, which would round replicas differently.
+                sums[index] = add_gradients(sums.get(index), total.coalesce().to(self._group.device))
+        return sums
+
+    def _expect_again(self, union: Report) -> None:
+        """Prepare for the next reduction to be like this one."""
+        if union.need_bucket or self._ordered_for != (union, self.header_bucket):
+            buckets = self._buckets
+            self._all_buckets_used = all(not union.dense.isdisjoint(bucket.views) for bucket in buckets.all)
+            self._ordered_for = (union, self.header_bucket)
+            buckets.reorder(union.fill_order, last=self.header_bucket)
+
+
+class CommHookReducer(Reducer):
+    """Under the contract of DDP's hooks: they see every bucket, in a fixed order, and return means."""
+
+    def _agree(self, backward: RunningBackward, plan: BackwardPlan, own: Report) -> Agreement:
+        # A hook may block, so the others may be waiting inside theirs. Joined workers, though, learn of
+        # a reduction only from its header.
+        if not self._group.inside_join:
+            self._buckets.launch_all(backward)
+        return super()._agree(backward, plan, own)
+
+    def _launch_rest(self, backward: RunningBackward, union: Report) -> None:
+        self._buckets.launch_all(backward)
+
+    def _bucket_correction(self, correction: float) -> float:
+        return correction * self._group.size
+
+    def _expect_again(self, union: Report) -> None:
+        """The order stays as it is."""

@@ -1,0 +1,118 @@
+"""The strategy of a `Run`: each window adds Σ weight · ∇loss / Σ weight to `.grad`, on every worker."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.compression import BLOCK, Compressor
+from abreast.parameters import ParameterTable
+from abreast.sync.bucketed import BucketedSync
+from abreast.sync.buckets import Buckets
+from abreast.sync.reducer import Reducer
+from abreast.sync.strategy import BackwardOwner, BackwardPlan
+from abreast.sync.window import RunningBackward, Window
+
+_ALIGNMENT = 16  # elements, as in the sharded optimizer's slices
+
+
+class ReplicatedSync(BucketedSync):
+    """Note [Partial sums in .grad]: between the passes of a window, its sums so far are shown in `.grad`.
+    Nothing else tells us that the loop has called `zero_grad`, which must drop them as in one process.
+
+    Note [Window 0 owns the buckets]: there is one set of buckets, so of several open windows only the
+    first accumulates in them. Windows are reduced in order, and a later one moves in when its turn comes.
+    """
+
+    def __init__(
+        self,
+        owner: BackwardOwner,
+        group: WorkerGroup,
+        parameters: ParameterTable,
+        compressor: Compressor | None,
+    ) -> None:
+        buckets = Buckets(parameters, group.transport, compressor, None, BLOCK if compressor else _ALIGNMENT)
+        super().__init__(owner, group, parameters, buckets, Reducer(group, buckets, parameters, None))
+        self._windows: dict[int, Window] = {}
+        self._partial_sums: dict[int, torch.Tensor] = {}  # those of window 0 that are shown
+        self._has_float16 = False
+
+    @property
+    def open_windows(self) -> Collection[int]:
+        return self._windows.keys()
+
+    def track(self, indices: Iterable[int]) -> None:
+        super().track(indices)
+        self._has_float16 = any(parameter.dtype == torch.float16 for parameter in self._tensors)
+
+    def discard_windows(self) -> None:
+        for index in filter(self._is_local, self._partial_sums):
+            self._tensors[index].grad = None
+        self._windows, self._partial_sums = {}, {}
+
+    def _set_gradients_aside(self, backward: RunningBackward) -> None:
+        """Clear `.grad`, so that autograd leaves just this pass's gradients there."""
+        if self._partial_sums:
+            self._forget_zeroed()
+        for index, parameter in enumerate(self._tensors):
+            if (gradient := parameter.grad) is not None:
+                parameter.grad = None
+                if index not in self._partial_sums:
+                    backward.set_aside[index] = gradient
+
+    def _forget_zeroed(self) -> None:
+        for index in [index for index in self._partial_sums if not self._is_local(index)]:
+            del self._partial_sums[index]
+            self._windows[0].forget(index)
+        if not self._partial_sums:
+            del self._windows[0]
+
+    def _put_gradients_back(self, backward: RunningBackward) -> None:
+        if backward.plan is not None:
+            self._windows, self._partial_sums = {}, {}
+        for index, parameter in enumerate(self._tensors):
+            parameter.grad = backward.set_aside.get(index, self._partial_sums.get(index))
+
+    def _choose_window(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        window = backward.window = self._windows.pop(plan.window, backward.window)
+        window.weight += plan.weight
+        window.set_divisor(self._choose_divisor(window, plan), self._buckets.views)
+        backward.scale = plan.factor / window.divisor
+        backward.packs = bool(backward.scale) and (plan.communicates or plan.window == 0)
+        backward.launches = plan.communicates
+
+    def _choose_divisor(self, window: Window, plan: BackwardPlan) -> float:
+        """float16 would overflow or vanish under a wrong divisor, and a compressor keeps residuals."""
+        needs_true_size = self._has_float16 or self.compressor is not None
+        if plan.communicates and self._group.size == 1:
+            return window.weight or 1.0
+        if plan.communicates and needs_true_size:
+            weights = self._group.all_gather_with_joined(Call(Op.TOTAL_WEIGHT), window.weight)
+            return sum(weights.values()) or 1.0
+        if self._has_float16:
+            return window.weight or 1.0
+        return self._expected_total
+
+    def _keep_unreduced(self, backward: RunningBackward, plan: BackwardPlan) -> None:
+        self._collect(backward)
+        self._windows[plan.window] = window = backward.window
+        if plan.window == 0:
+            sums = window.outside_buckets | {index: self._buckets.views[index] for index in window.in_buckets}
+            self._partial_sums = {index: t for index, t in sums.items() if index not in backward.set_aside}
+        self._show(backward)
+
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, total_weight: float) -> None:
+        if plan.window == 0:
+            self._partial_sums = {}
+        self._show(backward)
+        self._expected_total = total_weight or self._expected_total
+
+    def _show(self, backward: RunningBackward) -> None:
+        for index, gradient in (self._partial_sums | backward.set_aside).items():
+            self._tensors[index].grad = gradient
+
+    def _is_local(self, index: int) -> bool:
+        return index in self._partial_sums and self._tensors[index].grad is self._partial_sums[index]
+
+    def _plan_shadow(self) -> BackwardPlan:
+        return BackwardPlan(weight=0, factor=0, turn=None)

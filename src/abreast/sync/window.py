@@ -1,0 +1,73 @@
+"""What one worker has accumulated since the last reduction, and the backward pass that adds to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from abreast import _torch
+from abreast.compression.base import Residuals
+from abreast.sync.bucket import Bucket
+from abreast.sync.strategy import BackwardPlan
+
+
+@dataclass(slots=True)
+class Window:
+    """Holds Σ weight · ∇loss / divisor, by parameter index.
+
+    Note [The divisor]: the mean's true divisor is the total weight, which is known only after
+    communicating. Gradients are divided by the expected total as they are packed, and corrected
+    afterwards if that was wrong. Dividing afterwards every time would cost one more pass over memory.
+    """
+
+    weight: float = 0.0
+    divisor: float = 1.0
+    in_buckets: set[int] = field(default_factory=set)
+    outside_buckets: dict[int, torch.Tensor] = field(default_factory=dict)
+    dropped: set[int] = field(default_factory=set)  # dense gradients that had no weight
+
+    def set_divisor(self, divisor: float, bucket_views: Mapping[int, torch.Tensor]) -> None:
+        if divisor != self.divisor:
+            if self.in_buckets:
+                views = [bucket_views[index] for index in self.in_buckets]
+                _torch.foreach_mul_(views, self.divisor / divisor)
+            for tensor in self.outside_buckets.values():
+                tensor.mul_(self.divisor / divisor)
+        self.divisor = divisor
+
+    def add_outside_buckets(self, index: int, gradient: torch.Tensor, scale: float) -> None:
+        """Takes ownership of `gradient`."""
+        if scale != 1:
+            # Autograd does not copy the values of a sparse gradient, which others may share.
+            gradient = gradient * scale if gradient.is_sparse else gradient.mul_(scale)
+        self.outside_buckets[index] = add_gradients(self.outside_buckets.get(index), gradient)
+
+    def forget(self, index: int) -> None:
+        self.in_buckets.discard(index)
+        self.outside_buckets.pop(index, None)
+
+
+@dataclass(slots=True)
+class RunningBackward:
+    """The state of one backward pass, from its first hook to its end."""
+
+    set_aside: dict[int, torch.Tensor] = field(default_factory=dict)  # `.grad` before the pass
+    plan: BackwardPlan | None = None  # None until a gradient is accumulated: it may be `autograd.grad`
+    window: Window = field(default_factory=Window)
+    scale: float = 0.0  # from autograd's gradients to those of the window
+    packs: bool = False  # whether gradients go straight into the buckets
+    launches: bool = False  # whether a bucket leaves as soon as it is full
+    header_bucket: Bucket | None = None  # waits for the end, to carry the header
+    residuals: Residuals | None = None  # a compressor's, to be added while packing
+    seen: set[int] = field(default_factory=set)  # parameters whose buckets have counted them
+    left_in_grad: set[int] = field(default_factory=set)  # gradients that are collected at the end
+    fill_order: list[int] = field(default_factory=list)  # of the buckets, by number
+
+
+def add_gradients(total: torch.Tensor | None, part: torch.Tensor) -> torch.Tensor:
+    """The sum of two gradients, dense or sparse, in the memory of one of them where possible."""
+    if total is None:
+        return part
+    if total.is_sparse:
+        return total + part if part.is_sparse else part.add_(total)
+    return total.add_(part)
