@@ -78,9 +78,8 @@ def test_the_collector_never_frees_a_process_group():
 def test_close_undoes_every_patch(scheduler_comes):
     def attributes():
         found = [set(vars(module)) for module in model.modules()]
-        hooks = [
-            (p._backward_hooks or None, p._post_accumulate_grad_hooks or None) for p in model.parameters()
-        ]  # noqa: SLF001
+        kinds = ("_backward_hooks", "_post_accumulate_grad_hooks")
+        hooks = [getattr(parameter, kind) or None for parameter in model.parameters() for kind in kinds]
         return found, hooks, signal.getsignal(signal.SIGTERM)
 
     model = nn.Sequential(mlp(), nn.BatchNorm1d(2)).float()
