@@ -172,3 +172,28 @@ def test_blocking_hook_with_unused_parameters_and_join():
             model.zero_grad()
             (3 * sum(model)).backward()
     assert [parameter.grad.item() for parameter in model] == [3, 3]
+
+
+@on(2)
+def test_a_hook_keeps_the_bucket_sizes_and_the_options_of_join():
+    def sizes_hook(sizes, bucket):
+        sizes.append(bucket.buffer().nbytes >> 20)
+        return blocking_hook(None, bucket)
+
+    model, sizes = nn.ParameterList(torch.ones(1 << 17) for _ in range(16)), []
+    wrapper = abreast.DataParallel(model, transport="torch")
+    with wrapper.join(divide_by_initial_world_size=True):
+        wrapper.register_comm_hook(sizes, sizes_hook)
+        if rank() == 0:
+            sum(model).sum().backward()
+    assert sizes == [2, 10, 4] and model[0].grad[0] == 0.5
+
+
+@on(2)
+def test_join_with_one_gradient_left(transport):
+    wrapper = abreast.DataParallel(nn.Linear(2, 1, bias=False).to(device()), transport=transport)
+    with wrapper.join():
+        for _ in range(1 + rank()):
+            wrapper.zero_grad()
+            wrapper(torch.ones(1, 2, device=device())).sum().backward()
+    assert wrapper.module.weight.grad.tolist() == [[1, 1]]

@@ -1,7 +1,10 @@
 """Runs that are closed leave nothing behind, and runs that are dropped do no harm."""
 
 import gc
+import multiprocessing
+import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,6 +19,7 @@ from pool import on
 from torch import nn
 
 import abreast
+from abreast.comm import WorkerGroup
 from abreast.compat import Accelerator
 
 
@@ -132,3 +136,67 @@ def test_a_transformers_model_gets_its_attention_back_from_the_last_run():
         run.close()
         assert model.config._attn_implementation == expected  # noqa: SLF001
     assert not any(module._forward_pre_hooks for module in model.modules())  # noqa: SLF001
+
+
+@on(2)
+def test_a_dropped_data_parallel_is_freed_without_the_collector():
+    abreast.DataParallel(mlp())
+    gc.collect()
+    descriptors = psutil.Process().num_fds()
+    gc.disable()
+    try:
+        for _ in range(3):
+            abreast.DataParallel(mlp())(torch.ones(1, 5)).sum().backward()
+        assert psutil.Process().num_fds() <= descriptors
+    finally:
+        gc.enable()
+
+
+@on(2)
+def test_a_forked_child_leaves_retired_groups_alone():
+    abreast.DataParallel(mlp(), transport="torch")
+    gc.collect()
+    child = multiprocessing.Process(target=lambda: WorkerGroup(None, torch.device("cpu")).close())
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
+
+
+def without_a_launcher(script, timeout):
+    """The exit codes of two workers, of which the first hosts the store, as under srun."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    common = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    workers = [subprocess.Popen([sys.executable, "-c", script], env=common | {"RANK": rank}) for rank in "01"]
+    try:
+        return [worker.wait(timeout) for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+
+def test_the_process_group_can_be_made_again_after_a_model_was_dropped():
+    script = """
+import time, torch, torch.distributed as dist, abreast
+for transport in ("torch", "auto", "torch"):
+    dist.init_process_group("gloo")
+    abreast.DataParallel(torch.nn.Linear(1, 1), transport=transport)(torch.ones(1)).backward()
+    dist.barrier()
+    dist.destroy_process_group()
+    time.sleep(1)
+"""
+    assert without_a_launcher(script, 60) == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_stalled_worker_ends_itself_after_the_stores_host_has():
+    script = """
+import time, abreast
+run = abreast.Run(device="cpu", timeout=2)
+try:
+    time.sleep(600 * run.rank)
+    run.barrier()
+finally:
+    time.sleep(1)
+"""
+    assert without_a_launcher(script, 70) == [1, 1]

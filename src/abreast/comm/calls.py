@@ -25,11 +25,11 @@ class Op(enum.IntEnum):
     GATHER = enum.auto()
     MEAN = enum.auto()
 
-    BACKWARD = enum.auto()  # the header of a reduction
+    HEADER = enum.auto()  # of a reduction
     TOTAL_WEIGHT = enum.auto()  # asked for ahead of a reduction
     BATCH_NORM = enum.auto()
     OPTIMIZER_STEP = enum.auto()
-    REDUCTION = enum.auto()  # any later part of one
+    AFTER_HEADER = enum.auto()  # any later part of one
 
     SPLIT_SEQUENCE = enum.auto()
     SEQUENCE_WEIGHT = enum.auto()
@@ -59,7 +59,8 @@ _TITLES = {
     Op.TOTAL_WEIGHT: "backward (weights)",
     Op.BATCH_NORM: "BatchNorm",
     Op.OPTIMIZER_STEP: "optimizer.step",
-    Op.REDUCTION: "backward",
+    Op.HEADER: "backward",
+    Op.AFTER_HEADER: "backward",
     Op.SEQUENCE_WEIGHT: "backward (sequence)",
     Op.RESHARD: "ReshardLayer",
     Op.JOINED: "join (out of data)",
@@ -73,14 +74,14 @@ class Call(NamedTuple):
 
     op: Op
     detail: str = ""  # a stage, or a layer's name; it is compared and shown, and never parsed
-    owner: int | None = None  # the number of the model or optimizer that makes the call
+    number: int | None = None  # of the model or optimizer that makes the call
 
     def __str__(self) -> str:
         text = _TITLES.get(self.op, self.op.name.lower())
         if self.detail:
             text += f" ({self.detail})"
-        if self.owner is not None:
-            text += f" of {'optimizer' if self.op is Op.OPTIMIZER_STEP else 'model'} {self.owner}"
+        if self.number is not None:
+            text += f" of {'optimizer' if self.op is Op.OPTIMIZER_STEP else 'model'} {self.number}"
         return text
 
     @property
@@ -100,10 +101,10 @@ class Message(Generic[T]):
 
     def to_bytes(self) -> bytes:
         # Plain values keep the usual message small enough to travel in one round.
-        op, detail, owner = self.call
-        return encode((int(op), detail, owner, self.value, self.wants_stop, self.needs_everyone))
+        op, detail, number = self.call
+        return encode((int(op), detail, number, self.value, self.wants_stop, self.needs_everyone))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Message[T]":
-        op, detail, owner, value, wants_stop, needs_everyone = decode(data)
-        return cls(Call(Op(op), detail, owner), value, wants_stop, needs_everyone)
+        op, detail, number, value, wants_stop, needs_everyone = decode(data)
+        return cls(Call(Op(op), detail, number), value, wants_stop, needs_everyone)

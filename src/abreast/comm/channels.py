@@ -1,15 +1,20 @@
 """Choosing and opening the transports of a group."""
 
+import weakref
+
 import torch
 import torch.distributed as dist
 
 from abreast import _torch
 from abreast.comm.communicators import BorrowedTransport
-from abreast.comm.distributed import TorchTransport, retire
+from abreast.comm.distributed import TorchTransport
 from abreast.comm.shm import links
 from abreast.comm.shm.transport import SharedTransport
 from abreast.comm.transport import Transport
 from abreast.comm.watch import Watch
+from abreast.errors import AbreastError
+
+_STORES: "weakref.WeakKeyDictionary[object, dist.Store]" = weakref.WeakKeyDictionary()  # by default group
 
 
 class Channels:
@@ -18,7 +23,8 @@ class Channels:
     def __init__(
         self, process_group: dist.ProcessGroup | None, device: torch.device, name: str, watch: Watch
     ) -> None:
-        self._process_group = process_group
+        # Weakly, so that it ends with `destroy_process_group`, and never with this object.
+        self._process_group = None if process_group is None else weakref.ref(process_group)
         self._device = device
         self._name = name
         self._watch = watch
@@ -31,8 +37,8 @@ class Channels:
 
     def open_control(self, share_memory: bool) -> Transport:
         """The channel between the hosts. It comes first, since the others are set up through it."""
-        if self._process_group is not None:
-            self._control = gloo = self._open_gloo(self._process_group)
+        if (process_group := self._live_process_group()) is not None:
+            self._control = gloo = self._open_gloo(process_group)
             if share_memory and (shared := self._open_shared()):
                 self._control = shared
                 shared.all_gather_bytes(b"")  # now nobody needs gloo's threads and sockets any more
@@ -41,7 +47,7 @@ class Channels:
 
     def open_transport(self) -> Transport:
         """A channel for tensors on the device."""
-        process_group = self._process_group
+        process_group = self._live_process_group()
         if process_group is None:
             return Transport()
         on_one_host = isinstance(self._control, SharedTransport)
@@ -60,12 +66,16 @@ class Channels:
         """It neither communicates nor blocks."""
         for transport in self._opened:
             transport.close()
-        if self._process_group is not None:
-            retire(self._process_group)  # after destroy_process_group, this may be its last owner
-            self._process_group = None
+
+    def _live_process_group(self) -> dist.ProcessGroup | None:
+        if self._process_group is None:
+            return None
+        if (process_group := self._process_group()) is None:
+            raise AbreastError("this run's process group has been destroyed; make a new run")
+        return process_group
 
     def _open_gloo(self, like: dist.ProcessGroup) -> Transport:
-        store = dist.PrefixStore(f"abreast/{self._name}/gloo{len(self._opened)}", _torch.default_store())
+        store = dist.PrefixStore(f"{self._name}/gloo{len(self._opened)}", _client_store())
         gloo = _torch.private_gloo(store, like.rank(), like.size())
         return self._keep(TorchTransport(gloo, "gloo", self._watch))
 
@@ -78,6 +88,14 @@ class Channels:
     def _keep(self, transport: Transport) -> Transport:
         self._opened.append(transport)
         return transport
+
+
+def _client_store() -> dist.Store:
+    """For our gloo groups, which may outlive the default group. Holding its own store would keep the
+    server alive, with keys that the next `init_process_group` would take for new ones."""
+    if dist.group.WORLD not in _STORES:
+        _STORES[dist.group.WORLD] = _torch.connect_to_store("abreast")
+    return _STORES[dist.group.WORLD]
 
 
 def backend_of(process_group: dist.ProcessGroup, device: torch.device) -> str:

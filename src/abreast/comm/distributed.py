@@ -1,6 +1,5 @@
 """The transport over a `torch.distributed` group, of any backend."""
 
-import collections
 import contextlib
 import ctypes
 import datetime
@@ -20,7 +19,8 @@ _PAIR_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its roun
 _SMALL_BYTES = 1 << 18  # up to this, a collective costs mostly latency
 _FRAME = 256  # messages that fit, with their length, take one collective; longer ones take two
 
-_retired: collections.deque[dist.ProcessGroup] = collections.deque()
+# By process id: a forked child must leave its parent's groups alone, since it lacks their threads.
+_retired: dict[int, list[dist.ProcessGroup]] = {}
 
 
 def retire(*groups: dist.ProcessGroup) -> None:
@@ -29,13 +29,14 @@ def retire(*groups: dist.ProcessGroup) -> None:
     Note [No finalizer blocks]: a group's destructor waits for its threads. The collector may run on any
     thread, also inside a lock that those threads need, so it must never be what frees a group.
     """
-    _retired.extend(groups)
+    _retired.setdefault(os.getpid(), []).extend(groups)
 
 
 def destroy_retired_groups() -> None:
     """Only from ordinary code, where blocking for a moment is safe."""
-    while _retired:
-        _retired.popleft()
+    groups = _retired.get(os.getpid(), [])
+    while groups:
+        groups.pop()
 
 
 class TorchTransport(Transport):

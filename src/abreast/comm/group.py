@@ -171,7 +171,7 @@ class WorkerGroup:
         """Calls may differ only in that some workers have joined."""
         active = [message for message in messages if not message.call.is_joined]
         if len({message.call for message in active}) > 1:
-            own = encode((self.watch.progress(), self.watch.place()))
+            own = encode((self.watch.call_state(), self.watch.location()))
             everyone = map(decode, self._control.all_gather_bytes(own))
             raise self.watch.fail(different_calls(dict(enumerate(everyone))))
         if any(message.needs_everyone for message in active):

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 import traceback
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,16 +16,17 @@ from abreast.errors import MismatchError
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 _PLUMBING = ("contextlib.py", "runpy.py", "runpy>", os.path.join("tqdm", "std.py"))
 _MAX_FRAMES = 30
+_COLLECTOR_SWITCH = threading.Lock()
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a thread stands in the user's code."""
 
     line: str = "an unknown line"
     stack: str = ""
 
 
-class Progress(NamedTuple):
+class CallState(NamedTuple):
     """How far a worker has come in the calls of one group."""
 
     num_calls: int = 0
@@ -39,36 +41,37 @@ class Status:
     """Of one process."""
 
     beat: int = 0  # differs from one answer to the next
-    place: Place = field(default_factory=Place)
-    progress: dict[str, Progress] = field(default_factory=dict)  # by the name of the group
+    location: Location = field(default_factory=Location)
+    call_state: dict[str, CallState] = field(default_factory=dict)  # by the name of the group
 
 
-def place_of(thread: int) -> Place:
+def location_of(thread: int) -> Location:
     # Python holds its lock on all threads in this call. A destructor that the collector ran in there
     # could wait for another thread, and so for ever.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        frame = sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
-    finally:
-        if collecting:
-            gc.enable()
+    with _COLLECTOR_SWITCH:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            frame = sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
+        finally:
+            if collecting:
+                gc.enable()
     frames = traceback.extract_stack(frame) if frame else []
     own = [f for f in frames if not (f.filename.startswith(_LIBRARIES) or f.filename.endswith(_PLUMBING))]
     if not own:
-        return Place(stack="".join(traceback.format_list(frames)))
+        return Location(stack="".join(traceback.format_list(frames)))
     shown = frames[frames.index(own[0]) :][-_MAX_FRAMES:]
-    return Place(f"{own[-1].filename}:{own[-1].lineno}", "".join(traceback.format_list(shown)))
+    return Location(f"{own[-1].filename}:{own[-1].lineno}", "".join(traceback.format_list(shown)))
 
 
-def different_calls(workers: dict[int, tuple[Progress, Place]]) -> MismatchError:
+def different_calls(workers: dict[int, tuple[CallState, Location]]) -> MismatchError:
     first_rank: dict[tuple[Call, str], int] = {}
-    for rank, (progress, place) in workers.items():
-        first_rank.setdefault((progress.call, place.line), rank)
+    for rank, (call_state, location) in workers.items():
+        first_rank.setdefault((call_state.call, location.line), rank)
     facts = [f"worker {rank} is in {call} at {line}" for (call, line), rank in first_rank.items()]
-    for rank, (progress, _) in workers.items():
-        if progress.data_error:
-            facts.append(f"the data of worker {rank} raised {progress.data_error}")
+    for rank, (call_state, _) in workers.items():
+        if call_state.data_error:
+            facts.append(f"the data of worker {rank} raised {call_state.data_error}")
     return MismatchError(
         f"the workers are in different calls: {'; '.join(facts)}. Every worker must make the same calls "
         "in the same order; for uneven data see `join()`"

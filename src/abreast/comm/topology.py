@@ -33,11 +33,13 @@ class Topology:
         self._sequence_group: dist.ProcessGroup | None = None
         if workers.size > 1:
             self.mesh = mesh = _torch.device_mesh(workers.device, {"data": -1, "sequence": sequence_parallel})
-            self.data_rank, _ = mesh.get_coordinate() or (0, 0)
+            coordinate = mesh.get_coordinate()
+            assert coordinate is not None
+            self.data_rank = coordinate[0]
             self.data_size = mesh.size(0)
             if sequence_parallel > 1:
                 self._sequence_group = self._make_process_group(mesh, "sequence")
-        self._retire = weakref.finalize(self, retire, *self._own_groups)  # see Note [No finalizer blocks]
+        weakref.finalize(self, retire, *self._own_groups)  # see Note [No finalizer blocks]
         self.sequence = WorkerGroup(
             self._sequence_group, workers.device, share_memory=workers.share_memory, parent=workers
         )
@@ -59,8 +61,6 @@ class Topology:
         if dist.is_initialized():
             for process_group in self._own_groups:
                 dist.destroy_process_group(process_group)
-        self._own_groups = []
-        self._retire()
         self.workers.close()
 
     def _make_process_group(self, mesh: DeviceMesh, axis: str) -> dist.ProcessGroup:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from abreast.comm.calls import Call, Op
-from abreast.comm.status import Place, Progress, Status, different_calls, place_of
+from abreast.comm.status import CallState, Location, Status, different_calls, location_of
 from abreast.errors import AbreastError, MismatchError, StallError, WorkerError
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Watch:
         return self.fail(
             WorkerError(
                 f"{who} ended, or its connection broke, while worker {self.rank} waited for it in "
-                f"{self._latest[1]} at {self.place().line}; its own output has the cause. If it simply "
+                f"{self._latest[1]} at {self.location().line}; its own output has the cause. If it simply "
                 "finished, it made fewer calls than this one: for uneven data see `join()`"
             )
         )
@@ -101,22 +101,22 @@ class Watch:
         self.closed = True
         self.fail(AbreastError("this run has been closed; make a new one"))
 
-    def place(self) -> Place:
-        return place_of(self.thread)
+    def location(self) -> Location:
+        return location_of(self.thread)
 
-    def progress(self) -> Progress:
+    def call_state(self) -> CallState:
         num_calls, call, counted = self._latest
         failed_after, error = self._data_error
         # This is read last, so that it cannot belong to an earlier call.
         waiting = self.waiting_since is not None and self._latest[0] == num_calls
-        return Progress(num_calls, call, counted, waiting, error if failed_after == num_calls else "")
+        return CallState(num_calls, call, counted, waiting, error if failed_after == num_calls else "")
 
     def examine(self, statuses: list[Status]) -> None:
         """On the watchdog's thread: take in everyone's status, and fail if waiting is hopeless."""
         for rank, status in enumerate(statuses):
             if status.beat != self._statuses[rank].beat:
                 self._statuses[rank], self._heard_at[rank] = status, time.monotonic()
-        everyone = [self._progress_of(rank) for rank in range(len(statuses))]
+        everyone = [self._state_of(rank) for rank in range(len(statuses))]
         own = everyone[self.rank]
         if not own.waiting:
             return
@@ -128,24 +128,24 @@ class Watch:
             if other.data_error and other.num_calls <= own.num_calls and not both_raised:
                 self.fail(WorkerError(f"the data of worker {rank} raised {other.data_error}"))
 
-    def _find_mismatch(self, everyone: list[Progress], num_calls: int) -> MismatchError | None:
+    def _find_mismatch(self, everyone: list[CallState], num_calls: int) -> MismatchError | None:
         level = {
-            rank: (other, self._statuses[rank].place)
+            rank: (other, self._statuses[rank].location)
             for rank, other in enumerate(everyone)
             if other.waiting and other.num_calls == num_calls
         }
         calls = {other.call for other, _ in level.values() if other.counted and not other.call.is_joined}
         return different_calls(level) if len(calls) > 1 else None
 
-    def _progress_of(self, rank: int) -> Progress:
-        return self._statuses[rank].progress.get(self.name, Progress())
+    def _state_of(self, rank: int) -> CallState:
+        return self._statuses[rank].call_state.get(self.name, CallState())
 
     def _answers(self, rank: int) -> bool:
         return time.monotonic() - self._heard_at[rank] < min(_SILENT_SECONDS, self.timeout * 0.75)
 
     def _waiting_ranks(self) -> list[int]:
         ranks = range(len(self._statuses))
-        return [rank for rank in ranks if self._progress_of(rank).waiting and self._answers(rank)]
+        return [rank for rank in ranks if self._state_of(rank).waiting and self._answers(rank)]
 
     def _describe_stall(self, waited: float, final: bool) -> StallError:
         waiting = self._waiting_ranks()
@@ -153,18 +153,20 @@ class Watch:
         stalled = [rank for rank in others if rank not in waiting]
         named = (stalled or others)[:_MAX_NAMED]
         names = ", ".join(f"worker {rank}" for rank in named)
-        own = f"worker {self.rank} is in {self._latest[1]} at {self.place().line}"
+        own = f"worker {self.rank} is in {self._latest[1]} at {self.location().line}"
         lines = [f"waited {waited:.0f} s for {names} ({own})"]
         for rank in named:
-            progress, place = self._progress_of(rank), self._statuses[rank].place
+            call_state, location = self._state_of(rank), self._statuses[rank].location
             if not self._answers(rank):
                 lines.append(f"worker {rank} does not answer: it is frozen, or the link to it is down")
-            elif progress.waiting:
-                lines.append(f"worker {rank} waits too, in {progress.call} at {place.line}: check the link")
+            elif call_state.waiting:
+                lines.append(
+                    f"worker {rank} waits too, in {call_state.call} at {location.line}: check the link"
+                )
             elif final:
-                lines.append(f"worker {rank} is stalled at {place.line}:\n{place.stack.rstrip()}")
+                lines.append(f"worker {rank} is stalled at {location.line}:\n{location.stack.rstrip()}")
             else:
-                lines.append(f"worker {rank} is stalled at {place.line}")
+                lines.append(f"worker {rank} is stalled at {location.line}")
         if final:
             lines.append("If it only needs more time, raise Run(timeout=...) or use run.main_first().")
         return StallError("\n".join(lines), stalled)

@@ -41,7 +41,6 @@ class _Connection:
         self._questions = self._verdicts = 0  # as far as they have been dealt with
         self._asked_at = 0.0
         self._concluded: weakref.WeakSet[Watch] = weakref.WeakSet()  # whose verdict is in the store
-        self._deadlines: weakref.WeakKeyDictionary[Watch, float] = weakref.WeakKeyDictionary()
         self._store.set(self._own_key, pickle.dumps(Status()))
 
     def owes_verdict(self, watch: Watch) -> bool:
@@ -65,12 +64,6 @@ class _Connection:
             for watch in watches:
                 self._read_verdict(watch)
 
-    def end_process_if_stalled(self) -> None:
-        for watch, deadline in list(self._deadlines.items()):
-            if time.monotonic() > deadline and not watch.closed:
-                print(f"abreast: {watch.failure}", file=sys.stderr, flush=True)
-                os._exit(1)
-
     def _should_ask(self, watch: Watch) -> bool:
         """The longer a wait has lasted, the less often."""
         now, since = time.monotonic(), watch.waiting_since
@@ -79,9 +72,11 @@ class _Connection:
         return now - self._asked_at > min((now - since) / 8, watch.timeout / 8, 5)
 
     def _answer(self, watches: list[Watch]) -> None:
-        progress = {watch.name: watch.progress() for watch in watches}
-        speaker = next((watch for watch in watches if progress[watch.name].waiting), watches[-1])
-        self._store.set(self._own_key, pickle.dumps(Status(time.monotonic_ns(), speaker.place(), progress)))
+        call_state = {watch.name: watch.call_state() for watch in watches}
+        speaker = next((watch for watch in watches if call_state[watch.name].waiting), watches[-1])
+        self._store.set(
+            self._own_key, pickle.dumps(Status(time.monotonic_ns(), speaker.location(), call_state))
+        )
 
     def _read_statuses(self, watch: Watch) -> None:
         keys = [f"status/{rank}" for rank in watch.global_ranks]
@@ -98,9 +93,7 @@ class _Connection:
         key = f"verdict/{watch.name}"
         if watch.failure is None and self._store.check([key]):
             self._concluded.add(watch)
-            verdict = watch.fail(pickle.loads(self._store.get(key)))
-            if isinstance(verdict, StallError) and watch.rank in verdict.stalled:
-                self._deadlines[watch] = time.monotonic() + _GRACE_SECONDS
+            watch.fail(pickle.loads(self._store.get(key)))
 
 
 class Watchdog:
@@ -109,6 +102,7 @@ class Watchdog:
     def __init__(self) -> None:
         self._connection: _Connection | None = None
         self._lock = threading.Lock()  # guards the connection's list of watches; no finalizer takes it
+        self._deadlines: dict[Watch, float] = {}  # of groups in which this worker is the stalled one
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="abreast watchdog", daemon=True)
         self._thread.start()
@@ -136,12 +130,12 @@ class Watchdog:
         while not self._stopped.wait(_TICK_SECONDS):
             self.forget_closed()
             self._tick()
+            self._end_process_if_stalled()
 
     def _tick(self) -> None:
         connection = self._connection
         if connection is None:
             return
-        connection.end_process_if_stalled()
         try:
             connection.tick()
         except RuntimeError as error:
@@ -150,6 +144,17 @@ class Watchdog:
             with self._lock:
                 if self._connection is connection:
                     self._connection = None
+        for watch in connection.watches:
+            if isinstance(watch.failure, StallError) and watch.rank in watch.failure.stalled:
+                self._deadlines.setdefault(watch, time.monotonic() + _GRACE_SECONDS)
+
+    def _end_process_if_stalled(self) -> None:
+        """This needs no store, whose host may well have given up and ended."""
+        self._deadlines = {watch: end for watch, end in self._deadlines.items() if not watch.closed}
+        for watch, deadline in self._deadlines.items():
+            if time.monotonic() > deadline:
+                print(f"abreast: {watch.failure}", file=sys.stderr, flush=True)
+                os._exit(1)
 
     def _stop(self) -> None:
         """A thread that is inside torch while the interpreter ends would abort the process."""

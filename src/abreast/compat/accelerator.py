@@ -109,6 +109,9 @@ class Accelerator(Process):
         self.scaler = torch.amp.GradScaler(self.device.type) if precision == "fp16" else None
         self._accumulation = Accumulation()
         self._prepared = Prepared()
+        # Scripts do read these, private as they are in Accelerate.
+        self._models, self._optimizers = self._prepared.models, self._prepared.optimizers
+        self._schedulers, self._dataloaders = self._prepared.schedulers, self._prepared.loaders
         self._iteration = Iteration()
         self._log: Log | None = None
         self._trigger = False

@@ -25,13 +25,13 @@ class ModelLayers:
         self._sync_batch_norm = sync_batch_norm and group.size > 1
         self._local_buffers = Buffers(group)  # those that each worker computes from its own data
         self._statistics: Statistics | None = None
-        self._batch_norms: list[torch.nn.Module] = []
-        self._autocast_models: list[torch.nn.Module] = []
+        self._batch_norms: dict[int, torch.nn.Module] = {}  # by id, since modules may compare equal
+        self._autocast_models: set[int] = set()
         self._patches: list[ForwardPatch] = []
 
     @property
     def batch_norm_is_active(self) -> bool:
-        return any(module.training for module in self._batch_norms)
+        return any(module.training for module in self._batch_norms.values())
 
     def add(self, model: torch.nn.Module) -> None:
         """Adding a model again takes in the layers that it has gained."""
@@ -41,8 +41,8 @@ class ModelLayers:
                 self._add_batch_norm(module, name or type(module).__name__)
             else:
                 self._local_buffers.add(module)
-        if self._autocast_dtype is not None and model not in self._autocast_models:
-            self._autocast_models.append(model)
+        if self._autocast_dtype is not None and id(model) not in self._autocast_models:
+            self._autocast_models.add(id(model))
             self._patches.append(AutocastForward(model, self._group.device, self._autocast_dtype))
 
     def align_buffers(self, source: int) -> None:
@@ -59,6 +59,6 @@ class ModelLayers:
     def _add_batch_norm(self, module: torch.nn.Module, name: str) -> None:
         if self._statistics is None:
             self._statistics = Statistics(self._group, self._step)
-        if module not in self._batch_norms:
-            self._batch_norms.append(module)
+        if id(module) not in self._batch_norms:
+            self._batch_norms[id(module)] = module
             self._patches.append(SyncedForward(module, name, self._statistics))

@@ -91,7 +91,7 @@ class ShardedStep:
         self._own_step = _torch.without_hooks(optimizer, step)
         self._fused = fused.is_candidate(optimizer, step, group.device)
         self._index_of = parameters.index_of
-        self._call = Call(Op.OPTIMIZER_STEP, owner=number)
+        self._call = Call(Op.OPTIMIZER_STEP, number=number)
         # On a transport of its own, the step cannot meet any other call, and so needs no announcement.
         self._has_own_transport = group.device.type == "cpu"
         self._transport = group.open_transport() if self._has_own_transport else group.transport

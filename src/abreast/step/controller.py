@@ -50,7 +50,6 @@ class StepController:
         make_sync: Callable[[BackwardOwner], GradientSync],
         observers: Sequence[Observer],
     ) -> None:
-        self.phase = Phase.IDLE
         self.progress = progress
         self.loops = Loops(progress)
         self.sync = make_sync(self)
@@ -69,6 +68,12 @@ class StepController:
         self._has_sparse_gradients = False
         self._stepped: set[PreparedOptimizer] = set()  # those that have had their part in this update
 
+    @property
+    def phase(self) -> Phase:
+        if self._plan is not None:
+            return Phase.BACKWARD
+        return Phase.ACCUMULATING if self.sync.open_windows else self._phase_outside_windows
+
     # Backward passes
 
     def backward(self, loss: torch.Tensor, given_weight: weights.Weight | None, retain_graph: bool) -> None:
@@ -79,15 +84,19 @@ class StepController:
         weight = self._weigh_backward(given_weight)
         weights.check_loss(loss, weight)
 
-        # Autograd computes loss scale · weight / factor · ∇loss.
+        # Autograd computes root_gradient · ∇loss, and the strategy multiplies that by the plan's factor, to
+        # get weight · ∇loss. With 3 samples and no loss scale, the two are 1 and 3.
         relays = not weight and not self.forward_is_filler() and self.layers.batch_norm_is_active
         factor = weights.choose_factor(weight, sequence, relays)
         loss_scale = 1.0 if self.loss_scale is None else self.loss_scale.value
-        seed = loss_scale * weight / factor if factor else 1.0
+        root_gradient = loss_scale * weight / factor if factor else 1.0
 
         self.sync.check_usable()
         plan = self._plan_backward(weight, factor / loss_scale)
-        self.sync.backward(plan, lambda: weights.run_autograd(loss, seed, retain_graph))
+        try:
+            self.sync.backward(plan, lambda: weights.run_autograd(loss, root_gradient, retain_graph))
+        finally:
+            self._plan = None
 
     def plan_bare_backward(self) -> BackwardPlan:
         if self.loss_scale is not None:
@@ -105,21 +114,18 @@ class StepController:
 
         window = self.loops.take_window(self._inside_no_sync)
         if window == 0:
-            self._window_weight = weight + (self._window_weight if self.phase is Phase.ACCUMULATING else 0)
+            self._window_weight = weight + (self._window_weight if self.sync.open_windows else 0)
         if loop is not None:
             self._check_all_workers_train(loop)
             loop.note_backward()
         self.progress.has_trained = True
         self._plan = BackwardPlan(weight, factor, communicates, window, 0 if ticket is None else ticket.turn)
-        self.phase = Phase.BACKWARD
         return self._plan
 
     def end_backward(self, reduction: Reduction | None) -> None:
         self._plan = None
         if reduction is not None:
             self._phase_outside_windows = Phase.REDUCED
-        self._settle_phase()
-        if reduction is not None:
             self._has_sparse_gradients |= bool(reduction.sparse)
             self.layers.align_buffers(reduction.source)
             self._check_overflow(reduction)
@@ -162,7 +168,6 @@ class StepController:
     def end_turn(self, running: Pass) -> None:
         if self.loops.end_turn(running):
             self.sync.discard_windows()
-            self._settle_phase()
 
     # Optimizer steps
 
@@ -176,7 +181,7 @@ class StepController:
         for observer in self._observers:
             observer.before_step(optimizer)
 
-        self._phase_outside_windows = self.phase = Phase.IDLE
+        self._phase_outside_windows = Phase.IDLE
         result = None
         if self.loss_scale is None or self.loss_scale.allows_step(parameters):
             result = self._apply(prepared, closure, options)
@@ -207,11 +212,10 @@ class StepController:
         """End all passes and forget open windows, because another state is about to be loaded."""
         self.loops.end_all()
         self.sync.discard_windows()
-        self._settle_phase()
 
     def resume(self, updates: int, has_gradients: bool) -> None:
         self.load_state_dict({"updates": updates})
-        self._phase_outside_windows = self.phase = Phase.REDUCED if has_gradients else Phase.IDLE
+        self._phase_outside_windows = Phase.REDUCED if has_gradients else Phase.IDLE
 
     def close(self) -> None:
         self.interrupt()
@@ -219,9 +223,6 @@ class StepController:
         self.layers.release()
         for entry in self._registry.optimizers:
             entry.item.release()
-
-    def _settle_phase(self) -> None:
-        self.phase = Phase.ACCUMULATING if self.sync.open_windows else self._phase_outside_windows
 
     def _weigh_backward(self, given: weights.Weight | None) -> float:
         self.loops.check_batch_known(given is not None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from abreast.comm import Call, Transport, WorkerGroup
+from abreast.comm import Call, WorkerGroup
 from abreast.comm.replicate import align_module
 from abreast.compression import Compressor
 from abreast.compression.torch_hook import CommHook
@@ -37,9 +37,8 @@ class DdpController:
         if options.broadcast_buffers:
             for submodule in module.modules():
                 self.buffers.add(submodule)
-        self._options = options
         # The buckets of several models leave in an order that differs by worker.
-        self._transport: Transport = group.transport if options.number is None else group.open_transport()
+        transport = group.transport if options.number is None else group.open_transport()
         self._inside_no_sync = False
         self._next_backward_communicates = True
 
@@ -48,7 +47,7 @@ class DdpController:
         self.sync = DdpSync(
             self,
             group,
-            self._transport,
+            transport,
             parameters,
             options.compressor,
             options.bucket_cap_mb,
@@ -79,16 +78,12 @@ class DdpController:
     def use_comm_hook(self, state: object, hook: CommHook) -> None:
         if self.sync.compressor is not None:
             raise AbreastError("this DataParallel already has a hook or compression; it can have only one")
-        self.sync.check_usable()
-        self.sync.release()
-        parameters, options = self.sync.parameters, self._options
-        self.sync = CommHookSync(
-            self, self.group, parameters, options.bucket_cap_mb, options.number, self._transport, state, hook
-        )
-        self.sync.track(range(len(parameters.tensors)))
+        self.sync = CommHookSync(self.sync, state, hook)
 
     def release(self) -> None:
+        """For good. Without the strategy, which points back here, the buckets are freed at once."""
         self.sync.release()
+        del self.sync
 
 
 class DdpJoinable:

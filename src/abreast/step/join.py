@@ -60,7 +60,7 @@ class Join:
         return all(message.call == own for message in messages)
 
     def _copy_from(self, source: int) -> None:
-        group, is_behind = self._group, self._group.rank != source
+        group, receives = self._group, self._group.rank != source
         objects = self._joinable.stateful()
         kinds = group.all_gather_object(_ALIGN, [type(item).__name__ for item in objects])
         if any(names != kinds[0] for names in kinds.values()):
@@ -70,9 +70,9 @@ class Join:
         for sync in self._joinable.syncs():
             broadcast_tensors(group, sync.parameters.tensors, source)
             gradients = broadcast_nested(group, _ALIGN, sync.reduced_gradients(), source)
-            if is_behind:
+            if receives:
                 sync.set_reduced_gradients(gradients)
         for item in objects:
-            state = broadcast_nested(group, _ALIGN, None if is_behind else item.state_dict(), source)
-            if is_behind:
+            state = broadcast_nested(group, _ALIGN, None if receives else item.state_dict(), source)
+            if receives:
                 item.load_state_dict(state)

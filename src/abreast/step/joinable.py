@@ -17,7 +17,7 @@ class RunJoinable:
     sync: GradientSync
     layers: ModelLayers
     loss_scale: LossScale | None
-    counts: Stateful
+    controller: Stateful
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:
         self.sync.shadow(call, values)
@@ -39,7 +39,7 @@ class RunJoinable:
         unclaimed = [o for o in optimizers if id(o) not in scheduled and "initial_lr" in o.param_groups[0]]
         return [
             self.layers.all_buffers,
-            self.counts,
+            self.controller,
             *([self.loss_scale] if self.loss_scale else []),
             *(own.sharded or own.optimizer for own in prepared),
             *unprepared,

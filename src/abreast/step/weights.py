@@ -55,12 +55,12 @@ def choose_factor(weight: float, sequence: WorkerGroup, relays: bool) -> float:
     return weight or float(relays)
 
 
-def run_autograd(loss: torch.Tensor, seed: float, retain_graph: bool) -> None:
-    """`(loss * seed).backward()`. With a seed of 0, every node still runs, for the others' sake."""
+def run_autograd(loss: torch.Tensor, root_gradient: float, retain_graph: bool) -> None:
+    """`(loss * root_gradient).backward()`. With 0, every node still runs, for the others' sake."""
     if not loss.requires_grad:
         return
-    if seed:
-        _torch.backward(loss, seed, retain_graph)
+    if root_gradient:
+        _torch.backward(loss, root_gradient, retain_graph)
     else:
         _NoGradient.apply(loss).backward(retain_graph=retain_graph)
 

@@ -94,14 +94,14 @@ class BucketedSync(GradientSync):
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:
         """A reduction is one call or two. The first starts it here, and the header ends it."""
-        if call.op not in (Op.TOTAL_WEIGHT, Op.BACKWARD) or call.owner != self._reducer.header.call.owner:
+        if call.op not in (Op.TOTAL_WEIGHT, Op.HEADER) or call.number != self._reducer.header.call.number:
             return
         backward = self._running
         if backward is None:
             self.set_reduced_gradients([None] * len(self._tensors))
             plan = self._plan_shadow()
             self._start(backward := self._open(), plan)
-        if call.op is Op.BACKWARD:
+        if call.op is Op.HEADER:
             self._finish(backward)
 
     def reduced_gradients(self) -> list[torch.Tensor | None]:

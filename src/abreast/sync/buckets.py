@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
 from abreast import _torch, layout
 from abreast.comm import Handle, Transport
-from abreast.compression import Compressor
+from abreast.compression import BLOCK, Compressor
 from abreast.parameters import ParameterTable
 from abreast.sync.bucket import Bucket
 from abreast.sync.window import RunningBackward
@@ -19,12 +20,26 @@ _FIRST_CAP_MB = 2
 _COMPRESSED_CAP_MB = 4  # the same on every transport, since compressed results depend on it
 
 
+class BucketSizes(NamedTuple):
+    cap: int  # bytes at which a bucket is full
+    first_cap: int
+    alignment: int  # elements to which each gradient's start is rounded up
+
+
+def choose_sizes(
+    transport: Transport, cap_mb: float | None, compressed: bool, alignment: int = 1
+) -> BucketSizes:
+    if compressed:
+        cap = int((cap_mb or _COMPRESSED_CAP_MB) * _MB)
+        return BucketSizes(cap, cap, BLOCK)
+    cap = int((cap_mb or _CAP_MB.get(transport.name, _DEVICE_CAP_MB)) * _MB)
+    return BucketSizes(cap, cap if cap_mb else _FIRST_CAP_MB * _MB, alignment)
+
+
 class Buckets:
     """Note [One order]: the buckets and their order change only on facts that all workers have agreed
     on, and no bucket overtakes another. Transports match collectives by order, so anything else would
     sum one layer's gradients with another's.
-
-    `alignment` is the number of elements to which each gradient's start is rounded up.
     """
 
     def __init__(
@@ -32,8 +47,7 @@ class Buckets:
         parameters: ParameterTable,
         transport: Transport,
         compressor: Compressor | None,
-        cap_mb: float | None,
-        alignment: int,
+        sizes: BucketSizes,
     ) -> None:
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by parameter index
@@ -43,10 +57,7 @@ class Buckets:
         self.needed = transport.size > 1 or compressor is not None
         self.last_wide_bucket: Bucket | None = None  # one whose type holds a header's numbers exactly
         self._parameters = parameters
-        self._alignment = alignment
-        default = _COMPRESSED_CAP_MB if compressor else _CAP_MB.get(transport.name, _DEVICE_CAP_MB)
-        self._cap = int((cap_mb or default) * _MB)
-        self._first_cap = self._cap if cap_mb or compressor else _FIRST_CAP_MB * _MB
+        self._sizes = sizes
         self._order: list[Bucket] = []
         self._next = 0  # in that order
         self._in_flight: deque[tuple[Handle, Iterator[Handle] | None]] = deque()
@@ -66,12 +77,14 @@ class Buckets:
         tensors = self._parameters.tensors
         new = sorted(set(indices) - self.of.keys(), reverse=True)
         entries = [(index, tensors[index].nbytes, tensors[index].dtype) for index in new]
-        for members in layout.group(entries, self._cap, self._first_cap):
+        for members in layout.group(entries, self._sizes.cap, self._sizes.first_cap):
             self.add_bucket(members)
 
     def add_bucket(self, members: list[int]) -> None:
         parameters = {index: self._parameters.tensors[index] for index in members}
-        bucket = Bucket(len(self.all), parameters, self._parameters.names, self.transport, self._alignment)
+        bucket = Bucket(
+            len(self.all), parameters, self._parameters.names, self.transport, self._sizes.alignment
+        )
         self.all.append(bucket)
         self._order.append(bucket)
         self.of.update(dict.fromkeys(members, bucket))

@@ -1,13 +1,14 @@
 """DDP's semantics: whatever is in `.grad` after a communicating pass is averaged over the workers."""
 
+import weakref
 from collections.abc import Collection
 
 from abreast.comm import Transport, WorkerGroup
-from abreast.compression import BLOCK, Compressor
+from abreast.compression import Compressor
 from abreast.compression.torch_hook import CommHook, TorchHook
 from abreast.parameters import ParameterTable
 from abreast.sync.bucketed import BucketedSync
-from abreast.sync.buckets import Buckets
+from abreast.sync.buckets import Buckets, choose_sizes
 from abreast.sync.reducer import CommHookReducer, Reducer
 from abreast.sync.strategy import BackwardOwner, BackwardPlan
 from abreast.sync.window import RunningBackward
@@ -31,7 +32,11 @@ class DdpSync(BucketedSync):
         cap_mb: float | None,
         model: int | None,
     ) -> None:
-        buckets = Buckets(parameters, transport, compressor, cap_mb, self._alignment(compressor))
+        self.arguments = (owner, group, transport, parameters, cap_mb, model)
+        is_ours = compressor is not None and not isinstance(compressor, TorchHook)
+        buckets = Buckets(
+            parameters, transport, compressor, choose_sizes(transport, cap_mb, compressed=is_ours)
+        )
         reducer = self._reducer_class(group, buckets, parameters, model)
         super().__init__(owner, group, parameters, buckets, reducer)
         self.joined_workers_count = False  # DDP's `divide_by_initial_world_size`
@@ -45,10 +50,6 @@ class DdpSync(BucketedSync):
         if self._has_unreduced:
             self._has_unreduced = False
             self.set_reduced_gradients([None] * len(self._tensors))
-
-    @staticmethod
-    def _alignment(compressor: Compressor | None) -> int:
-        return 1 if compressor is None else BLOCK
 
     def _set_gradients_aside(self, backward: RunningBackward) -> None:
         """Nothing: earlier gradients are averaged too."""
@@ -97,23 +98,21 @@ class CommHookSync(DdpSync):
 
     _reducer_class = CommHookReducer
 
-    def __init__(
-        self,
-        owner: BackwardOwner,
-        group: WorkerGroup,
-        parameters: ParameterTable,
-        cap_mb: float | None,
-        model: int | None,
-        transport: Transport,
-        state: object,
-        hook: CommHook,
-    ) -> None:
-        compressor = TorchHook(state, hook, group.watch, lambda: len(self._buckets.all))
+    def __init__(self, replaced: DdpSync, state: object, hook: CommHook) -> None:
+        """It takes over from the strategy that the model had before."""
+        replaced.check_usable()
+        replaced.release()
+        owner, group, transport, parameters, cap_mb, model = replaced.arguments
+        own = weakref.proxy(self)
+        compressor = TorchHook(state, hook, group.watch, lambda: own.num_buckets)
         super().__init__(owner, group, transport, parameters, compressor, cap_mb, model)
+        self.joined_workers_count = replaced.joined_workers_count
+        self._has_unreduced = bool(replaced.open_windows)
+        self.track(range(len(parameters.tensors)))
 
-    @staticmethod
-    def _alignment(compressor: Compressor | None) -> int:
-        return 1
+    @property
+    def num_buckets(self) -> int:
+        return len(self._buckets.all)
 
     def _choose_divisor(self) -> float:
         return 1.0

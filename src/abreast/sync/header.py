@@ -35,7 +35,7 @@ class Header:
     """`model` numbers the reducer, where several share a group."""
 
     def __init__(self, group: WorkerGroup, model: int | None) -> None:
-        self.call = Call(Op.BACKWARD, owner=model)
+        self.call = Call(Op.HEADER, number=model)
         self._group = group
         self._reports = [Report()] * group.size
         self._union = Report()
@@ -66,7 +66,7 @@ class Header:
             self._group.stop.agreed = True
         if not changed:
             return self._agree(total, {})
-        call = Call(Op.REDUCTION, "report", self.call.owner)
+        call = Call(Op.AFTER_HEADER, "report", self.call.number)
         return self._agree(total, self._group.all_gather_object(call, report))
 
     def _agree(self, total: float, changes: dict[int, Report]) -> Agreement:

@@ -131,7 +131,7 @@ class Reducer:
             sums[index] = late[index].contiguous() if index in late else like.new_zeros(like.shape)
             self._buckets.transport.all_reduce(sums[index])()
         if union.sparse:
-            call = Call(Op.REDUCTION, "sparse", self.header.call.owner)
+            call = Call(Op.AFTER_HEADER, "sparse", self.header.call.number)
             gathered: dict[int, torch.Tensor] = {}
             for parts in self._group.all_gather_object(call, window.outside_buckets).values():
                 for index, part in parts.items():

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 import torch
 
 from abreast.comm import Call, Op, WorkerGroup
-from abreast.compression import BLOCK, Compressor
+from abreast.compression import Compressor
 from abreast.parameters import ParameterTable
 from abreast.sync.bucketed import BucketedSync
-from abreast.sync.buckets import Buckets
+from abreast.sync.buckets import Buckets, choose_sizes
 from abreast.sync.reducer import Reducer
 from abreast.sync.strategy import BackwardOwner, BackwardPlan
 from abreast.sync.window import RunningBackward, Window
@@ -31,7 +31,8 @@ class ReplicatedSync(BucketedSync):
         parameters: ParameterTable,
         compressor: Compressor | None,
     ) -> None:
-        buckets = Buckets(parameters, group.transport, compressor, None, BLOCK if compressor else _ALIGNMENT)
+        sizes = choose_sizes(group.transport, None, compressor is not None, _ALIGNMENT)
+        buckets = Buckets(parameters, group.transport, compressor, sizes)
         super().__init__(owner, group, parameters, buckets, Reducer(group, buckets, parameters, None))
         self._windows: dict[int, Window] = {}
         self._partial_sums: dict[int, torch.Tensor] = {}  # those of window 0 that are shown

@@ -82,6 +82,13 @@ class SharedTransport(Transport):
         self.bytes_sent += sizes[self.rank] * flat.element_size() * (self.size - 1)
         return self._in_place(flat, tuple(sizes))
 
+    def broadcast(self, tensor: torch.Tensor, source: int) -> Handle:
+        """Always through the outbox, since the tensor may lie in shared memory on one worker alone."""
+        sizes = [tensor.nbytes if rank == source else 0 for rank in range(self.size)]
+        self.bytes_sent += sizes[self.rank] * (self.size - 1)
+        key = next(self._keys)
+        return self._enqueue(_Operation(lambda: self._staged_gather(key, as_bytes(tensor), sizes)))
+
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
         self.bytes_sent += sum(tensor.nbytes for tensor in inputs) - inputs[self.rank].nbytes
         key = next(self._keys)
