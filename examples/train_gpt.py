@@ -96,7 +96,7 @@ def main():
     if args.text and not args.text.is_file():
         parser.error(f"{args.text} is not a file")
 
-    run = abreast.Run(compression=args.compression)
+    run = abreast.Run(seed=0, compression=args.compression)
     torch.manual_seed(0)
     train_windows, validation_windows = read_windows(args.text)
     loader = DataLoader(train_windows, BATCH_SIZE, shuffle=True)  # the global batch

@@ -13,15 +13,40 @@ fault, folder = sys.argv[1:]
 run = abreast.Run(compression="int8")
 if fault != "unseeded":
     torch.manual_seed(0)
-model = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.1 * (fault == "dropout")), nn.Linear(8, 9))
+middle = nn.BatchNorm1d(6) if fault == "batch norm" else nn.Dropout(0.1 * (fault == "dropout"))
+model = nn.Sequential(nn.Embedding(9, 8), middle, nn.Linear(8, 9))
+model.register_buffer("level", torch.zeros(()))
+if fault == "hook":
+    model[2].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
 optimizer = torch.optim.Adam(model.parameters(), 0.01 * (run.world_size if fault == "rate" else 1))
 tokens = torch.randint(9, (40, 6), generator=seeded(1))
-model, optimizer, loader = run.prepare(model, optimizer, torch.utils.data.DataLoader(tokens, 8, shuffle=True))
+
+
+def collate(rows):
+    return torch.stack(rows), 1 + torch.rand(len(rows), 1, 1) * (fault == "augmentation")
+
+
+batch_size = 8 * (run.world_size if fault == "batch size" else 1)
+loader = torch.utils.data.DataLoader(tokens, batch_size, shuffle=True, collate_fn=collate)
+model, optimizer, loader = run.prepare(model, optimizer, loader)
 run.load(folder)
-for x in loader:
-    y = x.roll(1, 1).masked_fill(x < 4, -100)
-    loss = F.cross_entropy(model(x).transpose(1, 2), y)
-    run.backward(loss, weight=None if fault == "weight" else (y >= 0).sum())
+for step in loader.steps(2 if fault == "batch norm" else None):
+    for x, gain in step:
+        y = x.roll(1, 1).masked_fill(x < 4, -100)
+        logits = model(x) * gain
+        if fault == "noise":
+            logits = logits + torch.randn_like(logits)
+        if fault == "coupled":
+            logits = logits - logits.mean(0)
+        if fault == "buffer":
+            model.level += logits.detach().mean()
+        total, count = F.cross_entropy(logits.transpose(1, 2), y, reduction="none").sum(), (y >= 0).sum()
+        if fault == "bare":
+            (total / count).backward()
+        elif fault in ("weight", "sum"):
+            run.backward(total if fault == "sum" else total / count)
+        else:
+            run.backward(total / count, weight=count)
     optimizer.step()
     optimizer.zero_grad()
     if fault == "drift" and run.step == 2 and run.rank == 1:

@@ -1,15 +1,18 @@
 """Workers that stay alive from test to test, and the decorator that runs a test on them."""
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import random
 import time
 import traceback
 
 import cloudpickle
+import numpy as np
 import pytest
 import torch
 
@@ -100,10 +103,13 @@ def _serve(rank, size, port, pipe):
     # Loader workers that are our own children start at once, and notice when we are killed.
     multiprocessing.set_start_method("fork", force=True)
     join_world(None, TIME_LIMIT)
+    gc.freeze()  # the imported modules would slow every collection down
     while True:
         function, args = cloudpickle.loads(pipe.recv_bytes())
         torch.set_default_dtype(torch.float64)
         torch.manual_seed(0)
+        random.seed(1)
+        np.random.seed(1)
         try:
             reply = cloudpickle.dumps((None, function(*args)))
         except BaseException:

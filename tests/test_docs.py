@@ -78,6 +78,12 @@ def scores_every_sample_once(names):
     assert names["correct"].tolist() == torch.cat([model(x).argmax(1) == y for x, y in loader]).tolist()
 
 
+def has_the_plain_accuracy(names):
+    model, _, _, loader = given().values()
+    x, y = loader.dataset.tensors
+    assert_close(names["accuracy"].compute(), (model(x).argmax(1) == y).double().mean())
+
+
 def trains_the_llama_as_one_process_would(names):
     torch.manual_seed(0)
     model = type(names["model"])(type(names["model"].config)(vocab_size=100, **names["sizes"]))
@@ -123,13 +129,15 @@ CHECKS = {
     "compression-2": plain(0),
     "data-0": plain(batch_size=24, schedule=True),
     "data-1": scores_every_sample_once,
+    "data-2": has_the_plain_accuracy,
     "launching-0": asserts_for_itself,
     "launching-1": makes_the_cache,
     "moving-0": plain(),
     "sequences-0": trains_the_llama_as_one_process_would,
     "sequences-1": sums_along_the_whole_sequence,
-    "training-0": plain(clip=1.0),
-    "training-1": plain(),
+    "training-0": plain(),
+    "training-1": plain(clip=1.0),
+    "training-2": plain(),
 }
 
 

@@ -197,3 +197,9 @@ def test_launching_a_cell_twice_in_a_real_kernel(tmp_path):
 def test_function_that_cannot_travel():
     with socket.socket() as unpicklable, pytest.raises(TypeError, match="inside it"):
         abreast.launch(lambda: unpicklable, num_workers=2)
+
+
+def test_workers_have_one_hash_seed(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    first, second = abreast.launch(lambda: list(set(map(str, range(30)))), num_workers=2, options=["--cpu"])
+    assert first == second

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import sys
 import tracemalloc
 
 import numpy as np
@@ -208,6 +209,7 @@ class Noisy(data.Dataset):
 @pytest.mark.parametrize("loader_workers", [0, 2])
 def test_augmentation_is_distinct_and_repeatable(loader_workers):
     def draws():
+        torch.manual_seed(0)
         with abreast.Run() as run:
             loader = run.prepare(DataLoader(Noisy(), 4, num_workers=loader_workers))
             return torch.cat([run.gather(batch) for _ in range(2) for batch in loader]).flatten().tolist()
@@ -228,7 +230,7 @@ def test_loader_workers_that_are_spawned(rows):
 def test_streams_part_only_in_the_loop_and_validation_changes_nothing():
     def draws(validate):
         torch.manual_seed(3)
-        with abreast.Run() as run:
+        with abreast.Run(seed=0) as run:
             loader, other = run.prepare(DataLoader(samples(), 12, shuffle=True), shuffled())
             model, seen = run.prepare(mlp(seed=3)), []
             before = torch.get_rng_state()
@@ -293,6 +295,7 @@ def test_memory_does_not_grow_with_a_stream(split):
         tracemalloc.start()
         for turn, _ in enumerate(run.prepare_loader(DataLoader(Stream(range(1000)), 2), split=split)):
             if turn in (100, 499):
+                sys._clear_type_cache()  # noqa: SLF001
                 held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert held[1] - held[0] < 15_000
@@ -346,14 +349,16 @@ def test_differences_inside_wrappers_and_streams_are_found():
 
 
 @on(2)
-def test_stored_batches_are_refused_and_a_kept_iterator_is_harmless():
-    with abreast.Run() as run:
+def test_stored_batches_are_plain_and_a_kept_iterator_is_harmless():
+    def train(run):
         model = mlp()
         model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1), shuffled())
         next(kept := iter(loader))
-        with pytest.raises(abreast.AbreastError, match=r"itertools\.cycle"):
-            for batch in itertools.islice(itertools.cycle(loader), 9):
-                run.backward(mse(model, batch))
-                optimizer.step()
-        assert len(run.gather(torch.cat([x for x, _ in loader]))) == 49
-        kept.close()
+        for batch in itertools.islice(itertools.cycle(loader), 12):
+            run.backward(mse(model, batch))
+            optimizer.step()
+        inputs = getattr(run, "gather", lambda x: x)(torch.cat([x for x, _ in loader]))
+        del kept
+        return model, inputs
+
+    same_as_plain(train)

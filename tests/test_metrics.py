@@ -73,8 +73,9 @@ def test_fillers_count_for_nothing():
             run.mean(batch.double().mean() if loader.num_real else torch.nan, len(batch)) for batch in loader
         ]
         assert means == [5.5, 17.5, 24]
+        assert run.gather(list(loader)[-1]).tolist() == [24]
         with pytest.raises(abreast.AbreastError, match="inside the loop"):
-            run.gather(list(loader)[-1])
+            run.gather(torch.cat(list(loader))[2:])
         assert run.gather(torch.cat(list(loader))).tolist() == list(range(25))
         assert run.gather([n for batch in loader for n in batch[: loader.num_real].tolist()]) == list(
             range(25)

@@ -131,10 +131,6 @@ def test_bit_identical_with_dropout(tmp_path, name, where):
         weights, part = leg(tmp_path, {}, SOURCES[name], dropout=0.3, stop=stop, where=where)
         seen += part
     assert seen == order
-    if (name, where) == ("augmented", "top"):
-        # As documented, the batch that is loaded again is augmented afresh. The run is still repeatable.
-        for stop in (*STOPS[where], None):
-            expected, _ = leg(tmp_path / "again", {}, SOURCES[name], dropout=0.3, stop=stop, where=where)
     assert_close(weights, expected, 0)
 
 

@@ -110,10 +110,11 @@ class Loop(RuleBasedStateMachine):
         self.window_is_open = inside_no_sync
         self.has_gradients |= not inside_no_sync
 
-    @precondition(lambda self: not self.window_is_open)
     @rule(set_to_none=st.booleans())
     def zero_grad(self, set_to_none):
         self.everywhere("zero_grad", set_to_none)
+        if self.window_is_open:  # it stays so on a worker that has skipped, and has no gradients to zero
+            self.everywhere("backward", [1] * WORKERS, True)
         if set_to_none:
             self.has_gradients = self.has_old_gradients = False
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
@@ -82,6 +83,86 @@ def _at_end_of_pass(callback: Callable[[], None]) -> None:
 
 def accumulate_hooks(parameter: torch.Tensor) -> list[Any]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def saved_reduction(node: Node) -> int | None:
+    return getattr(node, "_saved_reduction", None)
+
+
+def saved_total_weight(node: Any) -> float:
+    """Of a negative log-likelihood: its targets, without ignored ones and with their classes' weights."""
+    return float(node._saved_total_weight)
+
+
+def saved_targets_key(node: Any) -> tuple[int, int, float]:
+    targets = node._saved_target
+    return targets.data_ptr(), targets.numel(), saved_total_weight(node)
+
+
+def reduced_shape(node: Any) -> tuple[int, ...]:
+    """Of the input of a sum or a mean over all axes."""
+    return tuple(node._saved_self_sym_sizes)
+
+
+def output_shape(node: Any) -> tuple[int, ...]:
+    return tuple(node._input_metadata[0].shape)
+
+
+def metadata(node: Node) -> dict[str, Any]:
+    """torch's stubs take it for a method."""
+    return node.metadata  # type: ignore[return-value]
+
+
+def accumulated_tensor(node: Node) -> torch.Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[attr-defined]
+
+
+def saved_inputs(node: Node) -> list[torch.Tensor]:
+    """What a node has saved of its inputs. Tensors that hooks have packed, as in checkpointing, stay so."""
+    tensors = []
+    for name in _saved_names(type(node)):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # an earlier backward has freed them
+            continue
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None and one.unpack_hook is None and isinstance(one.data, torch.Tensor):
+                tensors.append(one.data)
+    return tensors
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    outputs = ("_raw_saved_result", "_raw_saved_total_weight")
+    return [name for name in dir(kind) if name.startswith("_raw_saved_") and not name.startswith(outputs)]
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It goes up with each change in place."""
+    return tensor._version
+
+
+def replace_call(module: torch.nn.Module, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Through the slot of `Module.compile`, which copies and pickles leave out. Returns what was in it."""
+    replaced, module._compiled_call_impl = module._compiled_call_impl, call
+    return replaced
+
+
+def restore_call(
+    module: torch.nn.Module, call: Callable[..., Any], replaced: Callable[..., Any] | None
+) -> None:
+    if module._compiled_call_impl is call:
+        del module._compiled_call_impl
+        if replaced is not None:
+            module._compiled_call_impl = replaced
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

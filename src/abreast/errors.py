@@ -1,8 +1,13 @@
 """The library's own errors. Bad arguments raise plain `ValueError` or `TypeError`."""
 
+import inspect
+import traceback
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
+
+_LIBRARIES = ("abreast", "torch", "contextlib", "tqdm")
 
 
 class AbreastError(RuntimeError):
@@ -31,6 +36,13 @@ class WorkerError(AbreastError):
 
 class CheckpointError(AbreastError):
     """A checkpoint cannot be written, or does not fit this run."""
+
+
+def warn(message: str) -> None:
+    """A `UserWarning` that points to the user's line, however deep in the library it arises."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    inside = [frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES for frame in frames]
+    warnings.warn(message, stacklevel=1 + inside.index(False) if False in inside else 2)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+_PLAIN = frozenset((int, float, str, bool, type(None)))
+
 
 def children(value: Any) -> dict[Any, Any] | None:
     """The items of a container by key, or None for a leaf."""
@@ -51,6 +53,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 def leaves(value: Any) -> list[Any]:
     items = children(value)
     return [value] if items is None else [leaf for item in items.values() for leaf in leaves(item)]
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """As `leaves`, but quick enough for every forward."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    items = value if type(value) in (list, tuple) else (children(value) or {}).values()
+    return [tensor for item in items if type(item) not in _PLAIN for tensor in tensors_in(item)]  # type: ignore[attr-defined]
 
 
 def to_device(value: Any, device: torch.device) -> Any:

@@ -11,10 +11,8 @@ from abreast.comm import Call, Op
 from abreast.comm.replicate import align_module, align_tensors
 from abreast.comm.topology import Topology
 from abreast.data.agreement import check_same_data
+from abreast.data.loading import Loading
 from abreast.data.opening import open_source
-from abreast.data.position import Position
-from abreast.data.randomness import RandomScopes
-from abreast.data.source import Seeds
 from abreast.data_parallel import DataParallel
 from abreast.optim.prepared import PreparedOptimizer, check_optimizer
 from abreast.registry import Registry
@@ -41,8 +39,7 @@ class Preparer:
         registry: Registry,
         controller: StepController,
         sequences: SequenceParallel,
-        scopes: RandomScopes,
-        seeds: Seeds,
+        loading: Loading,
         shard_optimizer: bool,
     ) -> None:
         self._topology = topology
@@ -50,8 +47,7 @@ class Preparer:
         self._registry = registry
         self._controller = controller
         self._sequences = sequences
-        self._scopes = scopes
-        self._seeds = seeds
+        self._loading = loading
         self._shard_optimizer = shard_optimizer
         self._loaders: list[Loader] = []
 
@@ -69,6 +65,7 @@ class Preparer:
                     results[index] = self.prepare_loader(item, "samples", "exact")
                 case Kind.MODEL:
                     self._prepare_model(_torch.uncompiled(item))
+                    self._controller.layers.watch(item)
                 case Kind.OPTIMIZER:
                     self._prepare_optimizer(item)
                 case Kind.SCHEDULER:
@@ -78,9 +75,11 @@ class Preparer:
     def prepare_loader(self, loader: Iterable[Any], split: str, tail: str) -> Loader:
         original = loader.original if isinstance(loader, Loader) else loader
         with self._workers.fail_together(Call(Op.PREPARE, "loader")):
-            source = open_source(original, split, tail, self._topology, self._seeds, len(self._loaders))
+            source = open_source(
+                original, split, tail, self._topology, self._loading.seeds, len(self._loaders)
+            )
         check_same_data(source)
-        position = Position(source, self._controller.progress, self._scopes)
+        position = self._loading.open_position(source)
         self._loaders.append(Loader(original, position, self._controller))
         self._registry.add_loader(position)
         return self._loaders[-1]

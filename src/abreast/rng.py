@@ -10,6 +10,8 @@ import torch
 CPU = torch.device("cpu")
 State = dict[str, Any]
 _numpy: Any = np.random
+_SEED_AT_IMPORT = torch.initial_seed()
+_SEARCHED = 1 << 22
 
 
 def derive(*parts: object) -> int:
@@ -41,11 +43,69 @@ def set_state(state: State, device: torch.device = CPU) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
-class Generators:
-    """A state of their own, which stands in for the CPU's global generators inside each `with` block."""
+def seed_of(torch_state: torch.Tensor) -> int | None:
+    """The seed behind a state of torch's CPU generator, or None if the script has never set one."""
+    seed = torch.Generator().set_state(torch_state).initial_seed()
+    # A generator that nobody has seeded has 64 random bits. A script that seeds before it imports us
+    # all but always uses a small number.
+    return None if seed == _SEED_AT_IMPORT and seed >= 1 << 32 else seed
 
-    def __init__(self, seed: int = 0, state: State | None = None) -> None:
+
+def seeded_with(seed: int, state: State) -> list[str]:
+    """Those of Python's and NumPy's generators that have been given this seed, as `set_seed` helpers do.
+
+    Neither remembers its seed, so their next numbers are looked for among the first that the seed gives.
+    """
+    seeded = {
+        "python": random.Random(seed).getstate(),
+        "numpy": np.random.RandomState(seed % 2**32).get_state(),
+    }
+    found = []
+    for name, fresh in seeded.items():
+        early, coming = _twister(name, fresh).random_raw(_SEARCHED), _twister(name, state[name]).random_raw(2)
+        if ((early[:-1] == coming[0]) & (early[1:] == coming[1])).any():
+            found.append(name)
+    return found
+
+
+def _twister(name: str, state: Any) -> np.random.MT19937:
+    """Both are Mersenne twisters."""
+    key, position = (state[1][:-1], state[1][-1]) if name == "python" else _numpy_place(state)
+    twister: Any = np.random.MT19937(0)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": np.array(key, np.uint32), "pos": position}}
+    return twister
+
+
+def state_from(seed: int) -> State:
+    """What `seed_all` would leave in Python's and NumPy's generators."""
+    return {"python": random.Random(seed).getstate(), "numpy": np.random.RandomState(seed >> 31).get_state()}
+
+
+def same_state(name: str, first: State, second: State) -> bool:
+    """Whether one of the CPU's generators stands at the same place in both."""
+    if name == "torch":
+        return torch.equal(first[name], second[name])
+    if name == "numpy":
+        (key, position), (other_key, other_position) = _numpy_place(first[name]), _numpy_place(second[name])
+        return position == other_position and np.array_equal(key, other_key)
+    return bool(first[name] == second[name])
+
+
+def _numpy_place(state: Any) -> tuple[np.ndarray, int]:
+    """NumPy has two forms of one state."""
+    key, position = (state["state"]["key"], state["state"]["pos"]) if isinstance(state, dict) else state[1:3]
+    return key, position
+
+
+class Generators:
+    """A state of their own, which stands in for the global generators inside each `with` block.
+
+    It covers those of the CPU. That of a `device` is included if the state is only ever reseeded.
+    """
+
+    def __init__(self, seed: int = 0, state: State | None = None, device: torch.device = CPU) -> None:
         self._seed: int | None = seed if state is None else None
+        self._device = device
         self._numpy = np.random.MT19937(0)  # swapped in whole, since copying its state is slow
         if state is not None:
             self._python, self._torch, self._numpy.state = state["python"], state["torch"], state["numpy"]
@@ -61,18 +121,28 @@ class Generators:
         self._seed = seed
         return self
 
-    def __enter__(self) -> None:
+    def install(self) -> None:
         self._outer = (random.getstate(), torch.get_rng_state(), _numpy.get_bit_generator())
+        if self._device.type != "cpu":
+            self._outer_device = torch.get_device_module(self._device).get_rng_state(self._device)
         _numpy.set_bit_generator(self._numpy)
         if self._seed is None:
             random.setstate(self._python)
             torch.set_rng_state(self._torch)
         else:
-            seed_all(self._seed)
-            self._seed = None
+            seed_all(self._seed, self._device)
 
-    def __exit__(self, *_: object) -> None:
-        self._python, self._torch = random.getstate(), torch.get_rng_state()
+    def uninstall(self) -> None:
+        """Unlike the end of a `with` block, this forgets what was drawn."""
         random.setstate(self._outer[0])
         torch.set_rng_state(self._outer[1])
         _numpy.set_bit_generator(self._outer[2])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(self._outer_device, self._device)
+
+    def __enter__(self) -> None:
+        self.install()
+
+    def __exit__(self, *_: object) -> None:
+        self._python, self._torch, self._seed = random.getstate(), torch.get_rng_state(), None
+        self.uninstall()

@@ -19,20 +19,18 @@ from abreast.checkpoint.store import Store
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
-from abreast.data import gather as gathering
-from abreast.data.randomness import RandomScopes
-from abreast.data.source import Seeds
+from abreast.data.loading import Loading
 from abreast.errors import check_choice, check_positive
 from abreast.layers.autocast import autocast
 from abreast.optim.clip import clip_grad_norm_
 from abreast.preparing import Preparer
-from abreast.progress import Progress
 from abreast.registry import Registry, Stateful, items
 from abreast.report import Log, plain_values
 from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
 from abreast.step.controller import StepController
 from abreast.step.loader import Loader
+from abreast.step.metrics import Meter
 from abreast.step.weights import Weight
 from abreast.sync import ReplicatedSync
 from abreast.world import join_world
@@ -46,7 +44,8 @@ class Run:
     It adopts an initialised process group, makes one from the launcher's environment, or runs alone.
 
     Args:
-        seed: governs data order and the workers' random streams inside the loop.
+        seed: governs data order and the workers' random draws inside the loop. None follows torch's
+            global generator, as a plain loop does, or is 0 in a script that never seeds torch.
         device: by default this worker's accelerator, or else the CPU.
         precision: "bf16" or "fp16" runs prepared models under autocast; "fp16" also scales the loss.
         compression: "fp16", "bf16", "int8", "powersgd", a `PowerSGD`, or your own `Compressor`.
@@ -62,7 +61,7 @@ class Run:
     def __init__(
         self,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         device: str | torch.device | None = None,
         precision: str | None = None,
         compression: str | Compressor | None = None,
@@ -99,20 +98,20 @@ class Run:
         self.data_size: int = topology.data_size
 
         self._registry = registry = Registry()
-        progress, scopes, seeds = Progress(), RandomScopes(self.device), Seeds(int(settings.seed))
-        self._observers = supervisor.choose_observers(log, workers, registry, progress)
+        loading = Loading(None if settings.seed is None else int(settings.seed), self.device)
+        self._observers = supervisor.choose_observers(log, workers, registry, loading.progress)
         # This is where a run chooses its kind of gradient synchronisation.
         make_sync = functools.partial(
             ReplicatedSync, group=workers, parameters=registry.parameters, compressor=settings.compressor
         )
         self._controller = controller = StepController(
-            topology, registry, settings, progress, make_sync, self._observers
+            topology, registry, settings, loading, make_sync, self._observers
         )
         self._sequences = SequenceParallel(topology)
         self._preparer = Preparer(
-            topology, registry, controller, self._sequences, scopes, seeds, settings.shard_optimizer
+            topology, registry, controller, self._sequences, loading, settings.shard_optimizer
         )
-        state = RunState(topology, registry, controller, scopes, seeds)
+        state = RunState(topology, registry, controller, loading)
         self._checkpoints = supervisor.choose_checkpoints(Store(workers, state))
 
         self._started = time.monotonic()
@@ -122,8 +121,8 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._close(check=error_type is None or error_type is SystemExit)
 
     @property
     def step(self) -> int:
@@ -170,14 +169,27 @@ class Run:
         return self._preparer.prepare_loader(loader, split, tail)
 
     def backward(
-        self, loss: torch.Tensor, weight: Weight | None = None, *, retain_graph: bool = False
+        self,
+        loss: torch.Tensor,
+        weight: Weight | None = None,
+        *,
+        batch: object = None,
+        reduction: str = "mean",
+        retain_graph: bool = False,
     ) -> None:
         """Add Σ weight · ∇loss / Σ weight, over workers and the window, to `.grad`. All must call it.
 
-        `loss` is a mean over `weight` items: by default, the samples of the current batch. Weight 0
-        adds nothing, even if the loss is NaN.
+        Args:
+            loss: a mean over `weight` items.
+            weight: by default the targets of a loss that is one of torch's cross-entropy means, or else
+                the samples of the loss's batch. Weight 0 adds nothing, even if the loss is NaN.
+            batch: what a prepared loader yielded, for when the run cannot tell where the loss came from;
+                `()` for data that came from no loader.
+            reduction: "sum" for a loss that is summed over the samples; its gradients are added up.
+            retain_graph: as in torch.
         """
-        self._controller.backward(loss, weight, retain_graph)
+        check_choice("reduction", reduction, ("mean", "sum"))
+        self._controller.backward(loss, weight, batch, reduction == "sum", retain_graph)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in here pool, without communicating, with the first one after it."""
@@ -194,18 +206,21 @@ class Run:
         self._controller.check_reduced("clip_grad_norm_")
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
-    def mean(self, value: Any, weight: Weight | None = None) -> torch.Tensor:
-        """The weighted mean over workers, with `weight` as in `backward`. Every worker must call it."""
-        return gathering.mean(value, self._controller.weigh(weight), self._workers)
+    def mean(self, value: Any, weight: Weight | None = None, *, batch: object = None) -> torch.Tensor:
+        """The weighted mean over workers, with `weight` and `batch` as in `backward`. All must call it."""
+        return self._controller.tracker.metrics.mean(value, weight, batch)
 
-    def gather(self, value: Any) -> Any:
-        """Per-sample values of the current batch from all workers, in order. Every worker must call it.
+    def gather(self, value: Any, *, batch: object = None) -> Any:
+        """Per-sample values of a batch, or of a whole pass, from all workers, in order. All must call it.
 
         Fillers and padding are dropped. Tensors, arrays and lists of objects are joined along their
         first axis, inside any dicts and tuples; a single value gives one entry per worker.
         """
-        loops = self._controller.loops
-        return gathering.gather(value, self._topology, loops.ticket, loops.finished)
+        return self._controller.tracker.metrics.gather(value, batch)
+
+    def meter(self) -> Meter:
+        """A running mean over batches that leaves fillers out, and communicates only in `compute`."""
+        return Meter(self._controller.tracker.metrics)
 
     def join(self) -> contextlib.AbstractContextManager[None]:
         """Train on a loader with `tail="ragged"`. Every worker must enter.
@@ -222,7 +237,7 @@ class Run:
         """
         self._controller.note_sequence_split()
         part, num_targets = self._sequences.split(batch)
-        return part, 0 if self._controller.forward_is_filler() else num_targets
+        return part, 0 if self._controller.tracker.is_filler_batch(batch) else num_targets
 
     def register(self, **objects: Stateful) -> None:
         """Add objects with `state_dict` and `load_state_dict` to checkpoints, under these names."""
@@ -243,6 +258,7 @@ class Run:
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> bool:
         """Continue from the newest whole checkpoint, and say if there was one. Every worker must call it."""
+        self._controller.tracker.note_load()
         return self._checkpoints.load(folder, missing_ok)
 
     def print(self, *values: Any, **options: Any) -> None:
@@ -283,15 +299,25 @@ class Run:
         }
 
     def close(self) -> None:
-        """Say where this worker's time went, undo what `prepare` changed, and let go of sockets."""
+        """Check the replicas, say where this worker's time went, and undo what `prepare` changed."""
+        self._close(check=True)
+
+    def _close(self, check: bool) -> None:
         if self._closed:
             return
         self._closed = True
-        if self.step:
-            line = "{data_seconds:.1f} s data, {compute_seconds:.1f} s compute, {wait_seconds:.1f} s waiting"
-            sys.stderr.write(f"worker {self.rank}: {line.format(**self.stats())}\n")
-        for observer in self._observers:
-            observer.close()
-        self._controller.close()
-        self._sequences.release()
-        self._topology.close()
+        try:
+            if check:
+                self._controller.tracker.fillers.warn_of_ended(closing=True)
+                self._controller.replicas.check_at_close()
+        finally:
+            if self.step:
+                line = (
+                    "{data_seconds:.1f} s data, {compute_seconds:.1f} s compute, {wait_seconds:.1f} s waiting"
+                )
+                sys.stderr.write(f"worker {self.rank}: {line.format(**self.stats())}\n")
+            for observer in self._observers:
+                observer.close()
+            self._controller.close()
+            self._sequences.release()
+            self._topology.close()

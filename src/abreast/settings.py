@@ -9,7 +9,7 @@ from abreast.errors import check_choice, check_count
 
 @dataclass(frozen=True)
 class Settings:
-    seed: int
+    seed: int | None
     precision: str | None
     compressor: Compressor | None
     shard_optimizer: bool
@@ -17,7 +17,8 @@ class Settings:
     sync_batch_norm: bool
 
     def __post_init__(self) -> None:
-        check_count("seed", self.seed, 0)
+        if self.seed is not None:
+            check_count("seed", self.seed, 0)
         check_choice("precision", self.precision, (None, "bf16", "fp16"))
         check_choice("shard_optimizer", self.shard_optimizer, (False, True))
         check_count("sequence_parallel", self.sequence_parallel)

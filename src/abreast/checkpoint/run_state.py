@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from abreast import rng
-from abreast.checkpoint import compressors, optimizers, tree
+from abreast.checkpoint import compressors, loaders, optimizers, tree
 from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
+from abreast.checkpoint.forgotten import ForgottenState
 from abreast.checkpoint.snapshot import State
 from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
-from abreast.data.position import Position
-from abreast.data.randomness import RandomScopes
-from abreast.data.source import Place, Seeds
+from abreast.data.loading import Loading
 from abreast.errors import CheckpointError
 from abreast.nested import leaves
+from abreast.parameters import parameters_of
 from abreast.registry import Registry, items
 from abreast.step.controller import Phase, StepController
 
@@ -30,15 +29,14 @@ class RunState:
         topology: Topology,
         registry: Registry,
         controller: StepController,
-        scopes: RandomScopes,
-        seeds: Seeds,
+        loading: Loading,
     ) -> None:
         self._topology = topology
         self._workers = topology.workers
         self._registry = registry
         self._controller = controller
-        self._scopes = scopes
-        self._seeds = seeds
+        self._loading = loading
+        self._forgotten = ForgottenState(registry)
 
     def collect(self) -> tuple[list[State], State]:
         """The models' state, and the rest. All workers get the same outline; worker 0's is written."""
@@ -46,10 +44,14 @@ class RunState:
         with workers.fail_together(Call(Op.SAVE, "collecting")):
             large_registered, own = self._collect_local()
         per_worker = list(workers.all_gather_object(Call(Op.SAVE, "workers"), own).values())
-        sync = controller.sync.state_dict()
+        controller.replicas.check_weights(Call(Op.SAVE, "comparing weights"))
+        controller.tracker.warn_before_saving()
+        self._forgotten.warn()
+        sync, gradients = controller.sync.state_dict(), self._waiting_gradients()
         state = {
             "step": controller.progress.updates,
-            "seed": self._seeds.base,
+            **loaders.collect_seeds(self._loading),
+            "controller": controller.state_dict(),
             "parameters": self._bare_parameters(),
             "optimizers": [
                 optimizers.collect(prepared, registry.parameters, workers)
@@ -61,7 +63,8 @@ class RunState:
             ],
             "registered": large_registered,
             "loss_scale": controller.loss_scale and controller.loss_scale.state_dict(),
-            "gradients": self._waiting_gradients(),
+            "gradients": gradients,
+            "used_gradients": [name for name in self._gradients() if name not in gradients],
             "reducer": {"guess": sync["expected_total"], "buckets": sync["buckets"]},
             "compressor": compressors.collect(controller.sync.compressor, workers),
             "data_workers": self._topology.data_size if registry.loaders else workers.size,
@@ -107,9 +110,7 @@ class RunState:
             load_weights(model, state)
         for name, parameter in self._bare_parameters().items():
             parameter.data.copy_(saved["parameters"][name])
-        for name, parameter in registry.parameters.by_name().items():
-            gradient = saved["gradients"].get(name)
-            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+        self._restore_gradients(saved)
         for prepared, state in zip(items(registry.optimizers), saved["optimizers"], strict=True):
             optimizers.restore(prepared, registry.parameters, state)
         for scheduler, state in zip(items(registry.schedulers), saved["schedulers"], strict=True):
@@ -119,19 +120,25 @@ class RunState:
         reducer = saved["reducer"]
         controller.sync.load_state_dict({"expected_total": reducer["guess"], "buckets": reducer["buckets"]})
         compressors.restore(controller.sync.compressor, saved["compressor"], self._workers)
-        controller.resume(saved["step"], has_gradients=bool(saved["gradients"]))
-        self._restore_data(saved)
+        counts = {
+            "updates": saved["step"],
+            "steps": 0,
+            "reductions": 0,
+            "before_backward": [],
+            "stepped": [],
+            "stepped_ever": [],
+        }
+        controller.resume(saved.get("controller", counts), has_gradients=bool(saved["gradients"]))
+        loaders.restore(self._loading, items(registry.loaders), saved, self._workers)
 
-    def _restore_data(self, saved: State) -> None:
-        own = self._own(saved)
-        self._seeds.base = saved["seed"]  # the data order depends on it
-        # On another number of workers the loop's generators start afresh, and stay distinct.
-        same_workers = len(saved["workers"]) == self._workers.size
-        for position, old in zip(items(self._registry.loaders), copied(own["loaders"]), strict=False):
-            state = old["state"]
-            random = state["stream"] if same_workers else None
-            position.restore(Place(state["epoch"], state["position"], state["source"], random))
-        rng.set_state(copied(own["random"]), self._workers.device)
+    def _restore_gradients(self, saved: State) -> None:
+        """Those that a step has used come back as zeros, which is what `zero_grad` may have left of them."""
+        used = set(saved.get("used_gradients", ()))
+        for name, parameter in self._registry.parameters.by_name().items():
+            if name in saved["gradients"]:
+                parameter.grad = saved["gradients"][name].to(parameter.device, copy=True)
+            else:
+                parameter.grad = torch.zeros_like(parameter) if name in used else None
 
     def _collect_local(self) -> tuple[State, State]:
         """The large registered objects, and what each worker saves of its own."""
@@ -142,8 +149,10 @@ class RunState:
         states = {name: entry.item.state_dict() for name, entry in self._registry.registered.items()}
         large = {name: state for name, state in states.items() if _nbytes(state) > _PER_WORKER_BYTES}
         own = {
-            "random": self._scopes.outer_state(),
-            "loaders": [_describe_loader(position) for position in items(self._registry.loaders)],
+            "random": self._loading.scopes.outer_state(),
+            "loaders": loaders.collect(
+                self._loading, items(self._registry.loaders), items(self._registry.schedulers)
+            ),
             "registered": {name: state for name, state in states.items() if name not in large},
         }
         tree.encode(own, "workers", {})  # what cannot be saved is named here, before it has to travel
@@ -153,10 +162,24 @@ class RunState:
         table = self._registry.parameters
         return {table.names[index]: table.tensors[index] for index in self._registry.bare_parameters}
 
-    def _waiting_gradients(self) -> dict[str, torch.Tensor]:
-        if self._controller.phase is not Phase.REDUCED:
-            return {}
+    def _gradients(self) -> dict[str, torch.Tensor]:
         return {name: p.grad for name, p in self._registry.parameters.by_name().items() if p.grad is not None}
+
+    def _waiting_gradients(self) -> dict[str, torch.Tensor]:
+        """Those that no step has used yet, and sparse ones, which zeros could not stand in for."""
+        controller, table, gradients = self._controller, self._registry.parameters, self._gradients()
+        if controller.phase is Phase.REDUCED:
+            return gradients
+        waiting = {
+            table.name_of(parameter)
+            for prepared in items(self._registry.optimizers)
+            if controller.awaits_step(prepared)
+            for parameter in parameters_of(prepared.optimizer)
+            if parameter in table
+        }
+        return {
+            name: gradient for name, gradient in gradients.items() if name in waiting or gradient.is_sparse
+        }
 
     def _own(self, saved: State) -> State:
         per_worker: list[State] = saved["workers"]
@@ -181,12 +204,6 @@ class RunState:
                     f'loader {number} has split="none" and stood inside an epoch on '
                     f"{len(saved['workers'])} workers, which {self._workers.size} cannot continue"
                 )
-
-
-def _describe_loader(position: Position) -> State:
-    place = position.place()
-    state = {"epoch": place.epoch, "position": place.position, "source": place.source, "stream": place.random}
-    return {"signature": position.source.signature(), "state": state}
 
 
 def _nbytes(state: Any) -> int:

@@ -16,18 +16,20 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from abreast import rng, supervision
+from abreast import supervision
 from abreast.checkpoint.store import Checkpoints, Store
 from abreast.cli.dropout import DropoutSwitch, wrap
-from abreast.comm import Call, Op, WorkerGroup, pickling
+from abreast.cli.evidence import Evidence
+from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.transport import as_bytes
 from abreast.data.ticket import Ticket
 from abreast.errors import AbreastError
 from abreast.progress import Progress
-from abreast.registry import Registry
+from abreast.registry import Registry, items
 from abreast.report import Log
 from abreast.settings import Settings
 from abreast.step.observers import Observer
+from abreast.step.weights import Weighing
 
 
 class Recorder(supervision.Supervisor):
@@ -37,6 +39,7 @@ class Recorder(supervision.Supervisor):
         self.is_reference = os.environ["WORLD_SIZE"] == "1"
         self.facts: set[str] = set()
         self.reduced_precision = False
+        self.sequence_parallel = 1
         self.num_updates = num_updates
         self.num_steps = 0
         self._reference = folder / "1"
@@ -47,9 +50,11 @@ class Recorder(supervision.Supervisor):
     def choose_settings(self, given: Settings) -> Settings:
         if given.compressor is not None:
             self.facts.add("compression")
+        if not given.sync_batch_norm:
+            self.facts.add("local batch norm")
         self.reduced_precision |= given.precision is not None
-        sequence_parallel = 1 if self.is_reference else given.sequence_parallel
-        return dataclasses.replace(given, compressor=None, sequence_parallel=sequence_parallel)
+        self.sequence_parallel = 1 if self.is_reference else given.sequence_parallel
+        return dataclasses.replace(given, compressor=None, sequence_parallel=self.sequence_parallel)
 
     def choose_observers(
         self, log: Log, workers: WorkerGroup, registry: Registry, progress: Progress
@@ -95,23 +100,33 @@ class _StepObserver(Observer):
         self._registry = registry
         self._progress = progress
         self._record: dict[str, object] = {}
-        self._random_state: bytes | None = None  # at the step before
-        self._turn = 0
+        self._evidence = Evidence(registry, workers.device)
 
-    def on_backward(self, ticket: Ticket | None, weight_was_given: bool) -> None:
-        self._turn = 0 if ticket is None else ticket.turn
-        if not weight_was_given:
-            self._recorder.facts.add("default weight")
+    def on_batch(self, ticket: Ticket, data: object) -> None:
+        self._evidence.note_batch(ticket, data)
+
+    def on_backward(self, loss: torch.Tensor | None, ticket: Ticket | None, weighing: Weighing) -> None:
+        self._evidence.note_backward(loss, ticket, weighing)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        random_state = pickling.encode(rng.get_state(self._workers.device))
-        if self._random_state not in (None, random_state) and self._turn > 1:
+        if self._evidence.has_drawn:
             self._recorder.facts.add("random")
-        self._random_state = random_state
+        has_own_data = self._workers.rank % self._recorder.sequence_parallel == 0
+        own = self._evidence.take() | {"has_own_data": has_own_data}
         parameters = self._registry.parameters.by_name()
+        buffers = {
+            f"{number}:{name}".removeprefix("0:"): buffer
+            for number, model in enumerate(items(self._registry.models))
+            for name, buffer in model.state_dict(keep_vars=True).items()
+            if isinstance(buffer, torch.Tensor)
+            and buffer.is_floating_point()
+            and not isinstance(buffer, torch.nn.Parameter)
+        }
         self._record = {
             "before": _copies(parameters),
             "gradients": _copies({name: p.grad for name, p in parameters.items() if p.grad is not None}),
+            "buffers": _copies(buffers),
+            "evidence": list(self._workers.all_gather_object(Call(Op.VERIFY, "evidence"), own).values()),
             "drifted": self._find_drift(parameters),
             "reduced": self._recorder.reduced_precision,
         }

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from abreast.cli.causes import gradient_cause
 from abreast.launcher.arguments import count, fail
 from abreast.launcher.worker import PARENT
 
@@ -123,8 +124,15 @@ def _difference(
         size, gap = _norm(a) + 0.01 * whole, _norm(a - b)
         if not math.isfinite(whole) and one["reduced"]:
             return None  # both runs may skip an overflow, or only one
-        if not gap <= _tolerance(a, one["reduced"]) * size:
-            return name, f"the gradients differ by {gap / size:.1%}", _gradient_cause(facts)
+        tolerance = _tolerance(a, one["reduced"])
+        if not gap <= tolerance * size:
+            cause = gradient_cause(one, many, facts, tolerance)
+            return name, f"the gradients differ by {gap / size:.1%}", cause
+    for name, a in one["buffers"].items():
+        b = many["buffers"].get(name, a)
+        if a.shape != b.shape or _norm(a - b) > _tolerance(a, one["reduced"]) * max(_norm(a), 1):
+            cause = "a layer that computes a buffer from its batch. It sees one worker's share."
+            return name, "the gradients agree, but this buffer does not", cause
     for name, gradient in one["gradients"].items():
         sure = (gradient - many["gradients"].get(name, 0)).abs() < 0.001 * gradient.abs()
         a, b = ((run["after"][name] - run["before"][name]).mul_(sure) for run in (one, many))
@@ -133,24 +141,6 @@ def _difference(
             cause = "a learning rate or schedule that depends on the number of workers. Remove that scaling."
             return name, "the gradients agree, but the optimizer's steps do not", cause
     return None
-
-
-def _gradient_cause(facts: set[str]) -> str:
-    if "dropout" in facts:
-        return "dropout, whose masks differ by worker. That is harmless; check the rest with --no-dropout."
-    if "random" in facts:
-        return (
-            "random draws inside the loop, such as hand-made dropout or augmentation, which differ by worker."
-        )
-    if "default weight" in facts:
-        return (
-            "a loss whose weight is missing. If it is a mean over tokens, or over anything but the batch's "
-            "samples, pass run.backward(loss, weight=their_number). If it is a sum, make it a mean."
-        )
-    return (
-        "a weight that is not the count of the loss's mean, a loss that couples the samples of a batch, "
-        "BatchNorm under micro-batches, or data that differs from run to run."
-    )
 
 
 def _tolerance(like: torch.Tensor, reduced_precision: bool) -> float:

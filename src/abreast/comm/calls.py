@@ -29,6 +29,7 @@ class Op(enum.IntEnum):
     TOTAL_WEIGHT = enum.auto()  # asked for ahead of a reduction
     BATCH_NORM = enum.auto()
     OPTIMIZER_STEP = enum.auto()
+    GRADIENT_CHECK = enum.auto()
     AFTER_HEADER = enum.auto()  # any later part of one
 
     SPLIT_SEQUENCE = enum.auto()
@@ -59,6 +60,7 @@ _TITLES = {
     Op.TOTAL_WEIGHT: "backward (weights)",
     Op.BATCH_NORM: "BatchNorm",
     Op.OPTIMIZER_STEP: "optimizer.step",
+    Op.GRADIENT_CHECK: "optimizer.step (comparing gradients)",
     Op.HEADER: "backward",
     Op.AFTER_HEADER: "backward",
     Op.SEQUENCE_WEIGHT: "backward (sequence)",
@@ -81,7 +83,8 @@ class Call(NamedTuple):
         if self.detail:
             text += f" ({self.detail})"
         if self.number is not None:
-            text += f" of {'optimizer' if self.op is Op.OPTIMIZER_STEP else 'model'} {self.number}"
+            owner = "optimizer" if self.op in (Op.OPTIMIZER_STEP, Op.GRADIENT_CHECK) else "model"
+            text += f" of {owner} {self.number}"
         return text
 
     @property

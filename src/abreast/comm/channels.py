@@ -1,6 +1,7 @@
 """Choosing and opening the transports of a group."""
 
 import weakref
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -75,7 +76,7 @@ class Channels:
         return process_group
 
     def _open_gloo(self, like: dist.ProcessGroup) -> Transport:
-        store = dist.PrefixStore(f"{self._name}/gloo{len(self._opened)}", _client_store())
+        store = dist.PrefixStore(f"{self._name}/gloo{len(self._opened)}", client_store())
         gloo = _torch.private_gloo(store, like.rank(), like.size())
         return self._keep(TorchTransport(gloo, "gloo", self._watch))
 
@@ -90,7 +91,7 @@ class Channels:
         return transport
 
 
-def _client_store() -> dist.Store:
+def client_store() -> Any:
     """For our gloo groups, which may outlive the default group. Holding its own store would keep the
     server alive, with keys that the next `init_process_group` would take for new ones."""
     if dist.group.WORLD not in _STORES:

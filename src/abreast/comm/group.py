@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Protocol, TypeVar
@@ -10,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from abreast.comm.calls import Call, Message, Op
-from abreast.comm.channels import Channels, backend_of
+from abreast.comm.channels import Channels, backend_of, client_store
 from abreast.comm.distributed import destroy_retired_groups
 from abreast.comm.pickling import decode, encode
 from abreast.comm.status import different_calls
 from abreast.comm.transport import Transport
-from abreast.comm.watch import Watch
+from abreast.comm.watch import Watch, log
 from abreast.comm.watchdog import start_watchdog
 from abreast.errors import AbreastError, MismatchError
 from abreast.preemption import StopRequest
@@ -147,6 +148,25 @@ class WorkerGroup:
                 yield
         if not leads:
             yield
+
+    def leave_note(self, topic: str, value: T, seconds: float) -> dict[int, T]:
+        """Leave a value in the job's store, and return those of the workers that do so within `seconds`.
+
+        It is no call: any worker may come much later, or never.
+        """
+        notes = {self.rank: value}
+        if not dist.is_initialized():
+            return notes
+        store, deadline = client_store(), time.monotonic() + seconds
+        keys = {rank: f"{self.watch.name}/{topic}/{rank}" for rank in range(self.size)}
+        try:
+            store.set(keys[self.rank], encode(value))
+            while not store.check(list(keys.values())) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            notes |= {rank: decode(store.get(key)) for rank, key in keys.items() if store.check([key])}
+        except dist.DistError as error:  # its host has finished, and has read the notes that came in time
+            log.debug("the job's store is gone: %s", error)
+        return notes
 
     def close(self) -> None:
         self.stop.close()

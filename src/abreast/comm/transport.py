@@ -35,6 +35,10 @@ class Transport:
         """A flat tensor on which this transport's in-place collectives are fastest. All must call it."""
         return torch.empty(numel, dtype=dtype, device=device)
 
+    def empty_for_weights(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """As `empty`, for memory that users edit: what a forked child writes there stays its own."""
+        return self.empty(numel, dtype, device)
+
     def all_reduce(self, tensor: torch.Tensor) -> Handle:
         """Sum a contiguous tensor in place. Every worker gets the same bits."""
         return done

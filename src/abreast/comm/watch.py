@@ -16,6 +16,7 @@ from abreast.errors import AbreastError, MismatchError, StallError, WorkerError
 T = TypeVar("T")
 
 POLL_SECONDS = 0.1
+_VERDICT_SECONDS = 0.75  # three ticks of a watchdog
 _MIN_TIMEOUT_SECONDS = 1.5  # time for one round of statuses
 _SILENT_SECONDS = 15.0  # a worker that has not answered for this long is frozen or cut off
 _MAX_NAMED = 8  # workers in one message
@@ -84,6 +85,10 @@ class Watch:
         return self.failure
 
     def lost(self, who: str) -> AbreastError:
+        """A worker that has closed its run after an error may yet send the cause through the watchdogs."""
+        deadline = time.monotonic() + _VERDICT_SECONDS
+        while self.failure is None and time.monotonic() < deadline:
+            time.sleep(0.01)
         return self.fail(
             WorkerError(
                 f"{who} ended, or its connection broke, while worker {self.rank} waited for it in "

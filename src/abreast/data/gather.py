@@ -1,12 +1,13 @@
 """Putting the workers' results back together, as one process would have had them."""
 
 import itertools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
 from abreast.data.passes import Pass
 from abreast.data.ticket import Ticket
@@ -16,14 +17,38 @@ from abreast.nested import children, leaves, map_tensors, rebuild
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
+class Rows(NamedTuple):
+    """What one worker was handed: one batch, or all batches of a pass."""
+
+    length: int
+    num_real: int  # in a batch, these come first
+    runs: list[list[int]] | None = None  # of a pass: [rows, real rows, turns]
+    is_pass: bool = False
+
+    @classmethod
+    def of_batch(cls, ticket: Ticket) -> "Rows":
+        return cls(ticket.length, ticket.num_real)
+
+    @classmethod
+    def of_pass(cls, finished: Pass) -> "Rows":
+        handouts = finished.handouts
+        if finished.num_turns == 1:
+            return cls(handouts.rows, handouts.num_real)
+        return cls(handouts.rows, handouts.num_real, handouts.runs, is_pass=True)
+
+
+Readings = list[dict[Hashable, Rows]]
+"""What a value may have been computed from, by names that all workers share; the likeliest come first."""
+
+
 class _Part(NamedTuple):
     """One worker's value, and what it was computed from."""
 
     value: Any
-    rows: int | None  # handed to that worker; None outside a loop
-    num_real: int  # these come first
+    rows: int | None  # handed to that worker; None for data that came from no loader
+    num_real: int = 0  # these come first
+    handed: list[list[int]] | None = None
     after_loop: bool = False  # then the counts are of the whole pass
-    handed: list[list[int]] | None = None  # and these are its runs of [rows, real rows, turns]
 
     def child(self, key: Any) -> "_Part":
         return self._replace(
@@ -31,34 +56,103 @@ class _Part(NamedTuple):
         )
 
 
-def gather(value: object, topology: Topology, ticket: Ticket | None, finished: Pass | None) -> Any:
-    """The value comes from the batch of `ticket`, or else from all batches of a `finished` pass."""
+def gather(value: object, topology: Topology, readings: Readings, if_unknown: str) -> tuple[Any, Hashable]:
+    """Returns the result, and the name of the reading that it went by."""
     group = topology.workers
-    if ticket is not None:
-        own = _Part(value, ticket.length, ticket.num_real)
-    elif finished is not None:
-        own = _Part(value, finished.handouts.rows, finished.handouts.num_real, True, finished.handouts.runs)
-    else:
-        own = _Part(value, None, 0)
     # Of the workers that share sequences, the first speaks for all.
-    replies = group.all_gather_object(Call(Op.GATHER), own if topology.sequence.rank == 0 else None)
-    result = _merge([part for part in replies.values() if part is not None])
-    return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result)
+    own = (value, readings) if topology.sequence.rank == 0 else None
+    everyone = [
+        other for other in group.all_gather_object(Call(Op.GATHER), own).values() if other is not None
+    ]
+    values = [other for other, _ in everyone]
+    name, rows = _choose_reading(values, [other for _, other in everyone], if_unknown)
+    parts = [_Part(other, None) for other in values]
+    if rows is not None:
+        parts = [_Part(other, *own_rows) for other, own_rows in zip(values, rows, strict=True)]
+    result = _merge(parts)
+    return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result), name
 
 
-def mean(value: Any, weight: float, group: WorkerGroup) -> torch.Tensor:
-    tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
-    replies = group.all_gather_object(Call(Op.MEAN), (tensor.tolist(), weight))
-    wide = torch.complex128 if tensor.is_complex() else torch.float64
-    parts = [(torch.tensor(v, dtype=wide, device="cpu"), w) for v, w in replies.values() if w]
-    if len({part.shape for part, _ in parts}) > 1:
-        raise MismatchError(f"mean got the shapes {[tuple(p.shape) for p, _ in parts]}; they must be equal")
-    total = sum(w for _, w in parts)
-    result = sum((part * w for part, w in parts), torch.zeros((), dtype=wide, device="cpu")) / total
-    dtype = tensor.dtype if tensor.is_floating_point() or tensor.is_complex() else torch.float64
-    if not isinstance(value, torch.Tensor) or dtype != tensor.dtype:
-        return result  # of numbers and counts: in float64, which not every device has
-    return result.to(group.device, dtype)
+def has_rows(value: object) -> bool:
+    return bool(_lengths(value))
+
+
+def _choose_reading(
+    values: list[object], readings: list[Readings], if_unknown: str
+) -> tuple[Hashable, list[Rows] | None]:
+    """Of those that all workers think possible, the likeliest that fit the values' lengths."""
+    possible = [{name: rows for tier in own for name, rows in tier.items()} for own in readings]
+    rank_of = {name: number for number, tier in reversed(list(enumerate(readings[0]))) for name in tier}
+    common = {
+        name: [own[name] for own in possible] for name in rank_of if all(name in own for own in possible)
+    }
+    if not common:
+        if all(any(own[0]) for own in readings):
+            raise AbreastError(if_unknown)
+        return None, None
+    lengths = [_lengths(value) for value in values]
+    fits = {name: _fit(lengths, rows) for name, rows in common.items()}
+    for name, rows in common.items():
+        if fits[name] == 1 and rank_of[name] and not rows[0].is_pass:
+            fits[name] = 0  # any length is a multiple of some small batch's
+    scores = {name: (-fits[name], rank_of[name]) for name in common}
+    if not max(fits.values()) and min(rank_of[name] for name in common) > 0 and not any(readings[0][0]):
+        return None, None
+    best = [name for name in common if scores[name] == min(scores.values())]
+    if len({_effect(common[name]) for name in best}) > 1:
+        raise AbreastError(if_unknown)
+    return best[-1], common[best[-1]]
+
+
+def _lengths(value: object) -> set[int]:
+    """Those that may count samples: of its arrays, or else of its lists."""
+    arrays = {len(leaf) for leaf in leaves(value) if isinstance(leaf, _ARRAYS) and leaf.ndim}
+    if isinstance(value, list):
+        return arrays | {len(value)}
+    return arrays.union(*map(_lengths, (children(value) or {}).values()))
+
+
+def _fit(lengths: list[set[int]], rows: list[Rows]) -> int:
+    """2 for a row for each sample on every worker, 1 for the same number of rows for each, or else 0."""
+    for column in ([own.length for own in rows], [own.num_real for own in rows]):
+        if all(count in own for count, own in zip(column, lengths, strict=True)):
+            return 2
+    factors = [
+        {n // own.length for n in found if own.length and n % own.length == 0}
+        for found, own in zip(lengths, rows, strict=True)
+    ]
+    return int(bool(set.intersection(*factors) - {0}))
+
+
+def _effect(rows: list[Rows]) -> Hashable:
+    """Readings with the same effect give the same result."""
+    if all(own.length == own.num_real and not own.is_pass for own in rows):
+        return None
+    return tuple((own.length, own.num_real, own.is_pass) for own in rows)
+
+
+def to_plain(value: Any) -> object:
+    """Numbers, which travel in fewer bytes than a tensor."""
+    return _as_tensor(value).tolist()
+
+
+def weighted_mean(like: Any, parts: list[tuple[Any, float]], device: torch.device) -> torch.Tensor:
+    """Of each worker's `to_plain` value and its weight. The result has the type of `like`."""
+    tensor = _as_tensor(like)
+    is_complex = tensor.is_complex() or any(isinstance(leaf, complex) for leaf in leaves(parts))
+    wide = torch.complex128 if is_complex else torch.float64
+    counted = [(torch.tensor(value, dtype=wide, device="cpu"), weight) for value, weight in parts if weight]
+    if len({value.shape for value, _ in counted}) > 1:
+        raise MismatchError(f"mean got the shapes {[tuple(v.shape) for v, _ in counted]}; they must be equal")
+    total = sum((value * weight for value, weight in counted), torch.zeros((), dtype=wide, device="cpu"))
+    result = total / sum(weight for _, weight in counted)
+    if isinstance(like, torch.Tensor) and (tensor.is_floating_point() or tensor.is_complex()):
+        return result.to(device, tensor.dtype)
+    return result  # of numbers and counts: in float64, which not every device has
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
 
 
 def _merge(parts: list[_Part]) -> Any:
@@ -103,21 +197,30 @@ def _counts(part: _Part) -> bool:
 
 def _real_rows(parts: list[_Part]) -> list[Any]:
     """In the data's order. Results that were kept from a whole pass are put back turn by turn."""
-    for column in (0, 1):  # a row for each that was handed out, or for each real one
-        if all(p.handed and len(p.value) == (p.rows, p.num_real)[column] for p in parts):
-            pieces = []
-            for part in parts:
-                turns = [run for run in part.handed or () for _ in range(run[2])]
-                starts = itertools.accumulate((turn[column] for turn in turns), initial=0)
-                pieces.append(
-                    [part.value[start : start + turn[1]] for start, turn in zip(starts, turns, strict=False)]
-                )
-            return [piece for turn in itertools.zip_longest(*pieces) for piece in turn if piece is not None]
+    for column in (0, 1):  # rows for each sample that was handed out, or for each real one
+        counts = [(part.rows or 0, part.num_real)[column] for part in parts]
+        each = sum(len(part.value) for part in parts) // max(sum(counts), 1)
+        fits = all(len(part.value) == each * count for part, count in zip(parts, counts, strict=True))
+        if each and fits and all(part.handed for part in parts):
+            by_worker = [_turn_by_turn(part, column, each) for part in parts]
+            return [
+                piece for turn in itertools.zip_longest(*by_worker) for piece in turn if piece is not None
+            ]
     return [_real(part) for part in parts]
 
 
+def _turn_by_turn(part: _Part, column: int, rows_per_sample: int) -> list[Any]:
+    pieces, start = [], 0
+    for run in part.handed or ():
+        _, num_real, turns = run
+        for _ in range(turns):
+            pieces.append(part.value[start : start + num_real * rows_per_sample])
+            start += run[column] * rows_per_sample
+    return pieces
+
+
 def _real(part: _Part) -> Any:
-    value, rows, num_real, after_loop, _ = part
+    value, rows, num_real, _, after_loop = part
     if rows is None or rows == num_real or (len(value) == num_real and (after_loop or num_real)):
         return value
     if after_loop:

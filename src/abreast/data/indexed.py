@@ -5,19 +5,24 @@ import hashlib
 import itertools
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
-from typing import Any
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from abreast import rng
 from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.transport import as_bytes
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.plan import Piece, Plan, Share
-from abreast.data.source import Seeds, Source, Trace, set_dataset_epoch
-from abreast.data.turn import Turn, make_turn
+from abreast.data.collation import Collate, collate_piece
+from abreast.data.plan import Plan, Share
+from abreast.data.seeds import Draws, Seeds
+from abreast.data.source import Request, Source, Trace, set_dataset_epoch
+from abreast.data.turn import Batch, Turn, cut_ready_made
 from abreast.errors import MismatchError
 
 # These draw from the global generators for their first batch only, and have no other state.
@@ -33,7 +38,22 @@ _STOCK = (
 )
 _CHECK_EVERY = 64  # batches between comparisons of a custom sampler's order
 _END: Any = object()
-Job = tuple[int, int, list[list[Any]]]  # epoch, seed, indices by micro-batch
+
+
+class _Job(NamedTuple):
+    """One turn's work for a loader worker."""
+
+    epoch: int
+    seed: int
+    share: Share
+    micro_batch_size: int | None
+
+
+@dataclass
+class _EarlierPass:
+    epoch: int
+    draws: Draws
+    num_batches: int = 0
 
 
 class Indexed(Source):
@@ -42,18 +62,20 @@ class Indexed(Source):
     ) -> None:
         super().__init__(loader, plan, group, seeds, number)
         self.find_generators(self.samplers)
-        self._stock = all(type(sampler) in _STOCK for sampler in self.samplers)
+        self.has_stock_order = all(type(sampler) in _STOCK for sampler in self.samplers)
         self._stateful = [
             s for s in self.samplers if hasattr(s, "state_dict") and hasattr(s, "load_state_dict")
         ]
-        self._history: list[int] = []  # batches drawn in each pass, where only a replay restores a sampler
-        self._fetcher = _Fetcher(self.dataset, loader.collate_fn, self.whole)
+        self._history: list[_EarlierPass] = []  # only for a sampler that nothing but a replay restores
+        self._fetcher = _Fetcher(self.dataset, loader.collate_fn, self.whole, plan.tail)
         self._jobs = _Jobs()
 
     def must_agree(self, micro: int | None) -> bool:
         if self.whole and micro is not None:
             return True
-        return not (self.shared or (self._stock and type(self.samplers[-1]) is data.DistributedSampler))
+        return not (
+            self.shared or (self.has_stock_order and type(self.samplers[-1]) is data.DistributedSampler)
+        )
 
     def fingerprint(self) -> dict[str, Any]:
         facts = _facts(self.dataset, "the data set")
@@ -62,92 +84,106 @@ class Indexed(Source):
                 facts["the sampler's indices"] = _digest(getattr(sampler, "indices", sampler))
             elif type(sampler) is data.WeightedRandomSampler:
                 facts["the sampler's weights"] = _digest(sampler.weights)
-        if self._stock:
+        if self.has_stock_order:
             facts["the number of batches"] = len(self.loader)
         return facts
 
+    def order_is_random(self) -> bool:
+        if not self.has_stock_order:
+            return True
+        return any(
+            getattr(sampler, "generator", 0) in (None, torch.default_generator) for sampler in self.samplers
+        )
+
     def state_dict(self, trace: Trace | None, up_to_date: bool) -> dict[str, Any]:
         history = self._history[: trace["pass"]] if trace else self._history
-        samplers = trace["samplers"] if trace else [sampler.state_dict() for sampler in self._stateful]
-        return super().state_dict(trace, up_to_date) | {"history": list(history), "samplers": samplers}
+        return super().state_dict(trace, up_to_date) | {
+            "history": [earlier.num_batches for earlier in history],
+            "history_draws": [[earlier.epoch, earlier.draws.state_dict()] for earlier in history],
+            "samplers": trace["samplers"] if trace else [sampler.state_dict() for sampler in self._stateful],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for epoch in range(len(self._history), len(state["history"])):
-            with rng.Generators(self.order_seed(epoch)):
-                deque(itertools.islice(self.samplers[0], state["history"][epoch]), maxlen=0)
-        self._history = list(state["history"])
+        saved_draws = state.get("history_draws")
+        if saved_draws is None:  # a legacy run drew each pass from its seed and its number
+            saved_draws = [(epoch, {"seed": self.seeds.number}) for epoch in range(len(state["history"]))]
+        history = [
+            _EarlierPass(epoch, Draws(**draws), count)
+            for count, (epoch, draws) in zip(state["history"], saved_draws, strict=True)
+        ]
+        for earlier in history[len(self._history) :]:
+            with earlier.draws.order_generators(self.order_seed(earlier.epoch, earlier.draws)):
+                batches = iter(self.samplers[0])
+                self.draw_base_seed(earlier.epoch, earlier.draws)
+                deque(itertools.islice(batches, earlier.num_batches), maxlen=0)
+        self._history = history
         for sampler, saved in zip(self._stateful, state["samplers"], strict=True):
             sampler.load_state_dict(saved)
         super().load_state_dict(state)
 
-    def turns(
-        self, epoch: int, skip: int, micro: int | None, trace: Trace, resumed: Trace | None
-    ) -> Iterator[Turn]:
-        shares = planning.shares(self._order(epoch, trace, resumed), self.plan, skip)
-        cut = None if self.whole else micro
+    def turns(self, request: Request) -> Iterator[Turn]:
+        shares = planning.shares(self._order(request), self.plan, request.skip)
         if self.loader.num_workers:
-            yield from self._turns_through_workers(epoch, shares, cut, micro)
+            yield from self._turns_through_workers(request, shares)
             return
-        load = self._fetcher.load
         for share in shares:
-            pieces = planning.pieces(share, cut, self.plan.tail)
-            with self.loading(epoch, share.position):
-                loaded = [load(piece.items) for piece in pieces]
-            yield make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
+            with self.loading(request, share.position):
+                batches = self._fetcher.load(share, request.micro_batch_size)
+            yield Turn(self.pinned(batches), share.position, share.smallest, share.largest)
 
-    def _turns_through_workers(
-        self, epoch: int, shares: Iterator[Share], cut: int | None, micro: int | None
-    ) -> Iterator[Turn]:
-        ahead: deque[tuple[Share, list[Piece]]] = deque()
+    def _turns_through_workers(self, request: Request, shares: Iterator[Share]) -> Iterator[Turn]:
+        ahead: deque[Share] = deque()
 
-        def jobs() -> Iterator[Job]:
+        def jobs() -> Iterator[_Job]:
             for share in shares:
-                ahead.append((share, planning.pieces(share, cut, self.plan.tail)))
-                yield epoch, self.load_seed(epoch, share.position), [piece.items for piece in ahead[-1][1]]
+                ahead.append(share)
+                yield _Job(
+                    request.epoch, self.load_seed(request, share.position), share, request.micro_batch_size
+                )
 
         self._jobs.current = jobs()
-        seeds = torch.Generator().manual_seed(
-            rng.derive("loader workers", self.seeds.base, epoch, self.plan.rank)
-        )
-        for loaded in self.through_workers(self._fetcher, self._jobs, seeds):
-            yield make_turn(*ahead.popleft(), loaded, self.whole, micro)
+        seed = rng.derive("loader workers", request.draws.seed, request.epoch, self.plan.rank)
+        for batches in self.through_workers(self._fetcher, self._jobs, torch.Generator().manual_seed(seed)):
+            share = ahead.popleft()
+            yield Turn(batches, share.position, share.smallest, share.largest)
 
-    def _order(self, epoch: int, trace: Trace, resumed: Trace | None) -> Iterator[list[Any]]:
+    def _order(self, request: Request) -> Iterator[list[Any]]:
         """The sampler's batches, drawn from generators that are the same on all workers.
 
-        A resumed pass is drawn again from its start, with the generators wound back. Once it has
+        A resumed pass is drawn again from its start, with the user's generators wound back. Once it has
         caught up they go forward again, since something else may have drawn from them meanwhile.
         """
+        epoch, _, _, draws, trace, resumed = request
         now = self.generator_states()
         if resumed:
             self.set_generator_states(resumed["start"])
         trace.update(start=resumed["start"] if resumed else now, drawn=0)
-        trace.update(
-            {"pass": len(self._history), "samplers": copy.deepcopy([s.state_dict() for s in self._stateful])}
-        )
-        replayed = not (self._stock or self._stateful or any(hasattr(s, "set_epoch") for s in self.samplers))
-        if replayed:
-            self._history.append(0)
-        generators, checksum = rng.Generators(self.order_seed(epoch)), 0
+        trace["pass"] = len(self._history)
+        trace["samplers"] = copy.deepcopy([sampler.state_dict() for sampler in self._stateful])
+        record = _EarlierPass(epoch, Draws(**draws.state_dict()))
+        if not (
+            self.has_stock_order or self._stateful or any(hasattr(s, "set_epoch") for s in self.samplers)
+        ):
+            self._history.append(record)
+        generators, checksum = draws.order_generators(self.order_seed(epoch, draws)), 0
         with generators:
             batches = iter(self.samplers[0])
-            self.draw_base_seed(epoch)
+            self.draw_base_seed(epoch, draws)
             batch = next(batches, _END)
+        draws.note_first_batch()
         for drawn in itertools.count(1):
-            trace["drawn"] = drawn
-            if replayed:
-                self._history[trace["pass"]] = drawn
+            trace["drawn"] = record.num_batches = drawn
             if resumed and drawn == resumed["drawn"]:
                 self.set_generator_states(now)
             items = [] if batch is _END else [batch] if self.whole else list(batch)
-            if not self._stock and self.shared:
+            if not self.has_stock_order and self.shared:
                 checksum = zlib.crc32(repr([_plain(item) for item in items]).encode(), checksum)
                 if batch is _END or drawn % _CHECK_EVERY == 1:
                     self._compare(checksum)
             if batch is _END:
                 return
             yield items
-            if self._stock:
+            if self.has_stock_order:
                 batch = next(batches, _END)
             else:
                 with generators:
@@ -162,34 +198,44 @@ class Indexed(Source):
 
 
 class _Fetcher(data.Dataset[Any]):
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], whole: bool) -> None:
+    def __init__(self, dataset: Any, collate: Collate, whole: bool, tail: str) -> None:
         self._dataset = dataset
         self._collate = collate
         self._whole = whole
+        self._tail = tail
         self._many = getattr(dataset, "__getitems__", None)
         self._epoch = -1
 
-    def load(self, indices: list[Any]) -> Any:
-        if self._whole:
-            return self._collate(self._dataset[indices[0]])
-        return self._collate(self._many(indices) if self._many else [self._dataset[i] for i in indices])
+    def load(self, share: Share, micro_batch_size: int | None) -> list[Batch]:
+        batches = []
+        for piece in planning.pieces(share, None if self._whole else micro_batch_size, self._tail):
+            if self._whole:
+                batches += cut_ready_made(
+                    self._collate(self._dataset[piece.items[0]]), piece, micro_batch_size
+                )
+            else:
+                neighbours = (self._samples([index])[0] for batch in share.neighbours for index in batch)
+                batches.append(collate_piece(self._collate, piece, self._samples(piece.items), neighbours))
+        return batches
 
-    def __getitem__(self, job: Job) -> list[Any]:
+    def __getitem__(self, job: _Job) -> list[Batch]:
         """In a loader worker."""
-        epoch, seed, pieces = job
-        if epoch != self._epoch:  # a persistent worker has its own copy of the data set
-            set_dataset_epoch(self._dataset, epoch)
-            self._epoch = epoch
-        rng.seed_all(seed)
-        return [self.load(indices) for indices in pieces]
+        if job.epoch != self._epoch:  # a persistent worker has its own copy of the data set
+            set_dataset_epoch(self._dataset, job.epoch)
+            self._epoch = job.epoch
+        rng.seed_all(job.seed)
+        return self.load(job.share, job.micro_batch_size)
+
+    def _samples(self, indices: list[Any]) -> Any:
+        return self._many(indices) if self._many else [self._dataset[index] for index in indices]
 
 
 class _Jobs:
     """A sampler whose content changes from pass to pass, as persistent workers need."""
 
-    current: Iterator[Job]
+    current: Iterator[_Job]
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[_Job]:
         return self.current
 
 
@@ -202,8 +248,20 @@ def _plain(index: Any) -> Any:
     return type(index).__name__ if type(index).__repr__ is object.__repr__ else index
 
 
-def _digest(values: object) -> bytes:
-    return hashlib.blake2b(repr(_plain(values)).encode(), digest_size=4).digest()
+def _digest(values: Any) -> bytes:
+    """Of indices or weights, of which there may be many millions."""
+    digest = hashlib.blake2b(digest_size=4)
+    if isinstance(values, torch.Tensor):
+        digest.update(as_bytes(values.detach().cpu().contiguous()).numpy().data)
+    elif isinstance(values, np.ndarray) and not values.dtype.hasobject:
+        digest.update(np.ascontiguousarray(values).data)
+    elif isinstance(values, range) or not isinstance(values, Iterable):
+        digest.update(repr(_plain(values)).encode())
+    else:
+        items = iter(values)
+        while chunk := list(itertools.islice(items, 1 << 14)):
+            digest.update(repr([item if type(item) is int else _plain(item) for item in chunk]).encode())
+    return digest.digest()
 
 
 def _facts(dataset: Any, name: str, depth: int = 0) -> dict[str, Any]:

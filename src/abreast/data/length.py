@@ -34,6 +34,13 @@ class Length:
             return self._count_ragged(batches, plan.batch_size)
         return batches
 
+    def is_last(self, turn: int) -> bool:
+        """Whether this turn is known to end an epoch on all workers. A stream's length is only a hint."""
+        source = self._source
+        return (
+            self.is_known and bool(source.samplers) and source.plan.tail != "ragged" and turn >= self.count()
+        )
+
     def _count_ragged(self, batches: int, batch_size: int) -> int:
         """A worker sits out every batch with too few samples to reach it."""
         source = self._source

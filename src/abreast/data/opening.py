@@ -11,7 +11,8 @@ from abreast.comm.topology import Topology
 from abreast.data import huggingface
 from abreast.data.indexed import Indexed
 from abreast.data.plan import Plan
-from abreast.data.source import Seeds, Source, sampler_chain, unchanged
+from abreast.data.seeds import Seeds
+from abreast.data.source import Source, sampler_chain, unchanged
 from abreast.data.streams import Iterated, Streamed
 from abreast.errors import check_choice
 

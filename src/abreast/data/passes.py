@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from abreast import rng
 from abreast.data.agreement import agreed_turns
 from abreast.data.randomness import RandomScopes
-from abreast.data.source import Place, Source, Trace
+from abreast.data.seeds import Draws
+from abreast.data.source import Place, Request, Source, Trace
 from abreast.data.ticket import Ticket
 from abreast.data.turn import Batch, Turn
 from abreast.progress import Progress
@@ -47,54 +48,68 @@ class Pass:
         source: Source,
         number: int,
         start: Place,
+        draws: Draws,
         micro_batch_size: int | None,
         progress: Progress,
         scopes: RandomScopes,
     ) -> None:
         self.source = source
         self.number = number
+        self.start = start
         self.epoch = start.epoch
-        self.turn = 0
+        self.draws = draws
+        self.turn = start.turn
         self.position = start.position  # in the source's batches, after the current turn
-        self.previous_position = start.position
         self.trace: Trace = {}
         self.handouts = Handouts()
         self.ticket: Ticket | None = None  # the latest
+        self.trained_on: Ticket | None = None  # the furthest that has had a backward pass
+        self.trained_at = -1  # the number of updates at the latest such pass
         self.active = True
         self.exhausted = False
-        self.trained = False
-        self.awaits_backward = False  # whether none has run in the current turn
-        self.had_uneven_shares = False
-        self.had_fillers = False  # on any worker
-        self.first_update = self.last_update = progress.updates
+        self.has_fillers = False  # on any worker, as far as this one knows
+        self.is_read_ahead = False  # whether the loop holds batches beyond the one that it trains on
+        self.precedes_training = not progress.has_trained
         self._progress = progress
         self._scopes = scopes
         self._final_random_state: rng.State | None = None
 
         source.set_epoch(self.epoch)
-        seed = rng.derive("loop", source.seeds.base, source.group.rank, self.epoch, self.first_update)
+        seed = rng.derive("loop", draws.seed, source.group.rank, self.epoch, progress.updates)
         scopes.enter(self, seed, start.random)
         resumed = None if start.source is None else start.source["trace"]
-        self._turns: Iterator[Turn] = source.turns(
-            self.epoch, start.position, micro_batch_size, self.trace, resumed
-        )
+        request = Request(self.epoch, start.position, micro_batch_size, draws, self.trace, resumed)
+        self._turns: Iterator[Turn] = source.turns(request)
         if source.group.size > 1 and source.must_agree(micro_batch_size):
             self._turns = agreed_turns(self._turns, source, start.position)
 
     @property
-    def is_epoch(self) -> bool:
-        """A look at the first batch, with no training, is not one."""
-        return self.exhausted or self.is_loop or self.first_update != self._progress.updates
+    def trained(self) -> bool:
+        return self.trained_on is not None
+
+    @property
+    def num_turns(self) -> int:
+        """Those that it has read itself, and not before a resume."""
+        return self.turn - self.start.turn
 
     @property
     def is_loop(self) -> bool:
-        return self.turn > 1 or self.trained
+        """A look at the first batch is none."""
+        return self.num_turns > 1 or self.trained
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether the latest turn has had none."""
+        return self.ticket is not None and (
+            self.trained_on is None or self.trained_on.turn < self.ticket.turn
+        )
 
     @property
     def random_state(self) -> rng.State | None:
         return self._scopes.state_of(self) if self.active else self._final_random_state
 
     def next_turn(self) -> Turn | None:
+        self._scopes.stop_sharing()
         watch = self.source.group.watch
         start = time.monotonic() - watch.wait_seconds
         turn = next(self._turns, None)
@@ -103,11 +118,10 @@ class Pass:
             self.exhausted = True
             return None
         self.turn += 1
-        self.previous_position, self.position = self.position, turn.position
-        self.awaits_backward = bool(turn.batches)
-        self.had_uneven_shares |= turn.smallest != turn.largest
-        self.had_fillers |= not turn.smallest and self.source.plan.tail != "ragged"
+        self.position = turn.position
         self.handouts.add(turn.batches)
+        self.has_fillers |= not turn.smallest and self.source.plan.tail != "ragged"
+        self.has_fillers |= any(batch.filler for batch in turn.batches)
         return turn
 
     def issue_share(self, turn: Turn) -> Ticket:
@@ -117,25 +131,30 @@ class Pass:
             rows += batch.weight
             num_real += batch.num_real
             filler_rows += batch.size - batch.weight
-        identity = (self.source.number, self.number, self.turn)
-        self.ticket = Ticket(*identity, rows, num_real, filler_rows, turn.smallest, turn.largest)
-        return self.ticket
-
-    def issue_micro_batch(self, share: Ticket, batch: Batch, is_last: bool) -> Ticket:
-        self.ticket = share._replace(
-            rows=batch.weight,
-            num_real=batch.num_real,
-            filler_rows=batch.size - batch.weight,
-            ends_turn=is_last,
+        identity = (self.source.number, self.number, self.turn, None)
+        self.ticket = Ticket(
+            *identity, self.position, rows, num_real, filler_rows, turn.smallest, turn.largest
         )
         return self.ticket
 
-    def note_backward(self) -> None:
-        self.trained, self.awaits_backward = True, False
+    def issue_micro_batch(self, share: Ticket, batches: list[Batch], index: int) -> Ticket:
+        batch = batches[index]
+        self.ticket = share._replace(
+            micro_batch=index,
+            rows=batch.weight,
+            num_real=batch.num_real,
+            filler_rows=batch.size - batch.weight,
+            ends_turn=index == len(batches) - 1,
+        )
+        return self.ticket
+
+    def note_backward(self, ticket: Ticket) -> None:
+        self.trained_at = self._progress.updates
+        if self.trained_on is None or ticket.turn > self.trained_on.turn:
+            self.trained_on, self.is_read_ahead = ticket, ticket.turn < self.turn
 
     def end(self) -> None:
         if self.active:
             self.active = False
-            self.last_update = self._progress.updates
             self._final_random_state = self._scopes.leave(self)
             self._turns = iter(())  # which lets loader workers go

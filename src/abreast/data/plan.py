@@ -1,7 +1,7 @@
 """Who gets which samples in which turn. Pure arithmetic, on indices or on a stream's samples."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class Share(NamedTuple):
     smallest: int  # over all workers
     largest: int
     position: int  # how many of the source's batches are used up after this turn
+    neighbours: Sequence[list[Any]] = ()  # all of the source's batches in this turn
 
 
 class Piece(NamedTuple):
@@ -79,7 +80,8 @@ def _cut(batch: list[Any], plan: Plan, padding: list[list[Any]], position: int) 
     base, extra = divmod(len(batch), plan.size)
     start = plan.rank * base + min(plan.rank, extra)
     items = batch[start : start + base + (plan.rank < extra)]
-    return Share(items, min(max(real - start, 0), len(items)), batch[:1], base, base + (extra > 0), position)
+    num_real = min(max(real - start, 0), len(items))
+    return Share(items, num_real, batch[:1], base, base + (extra > 0), position, [batch])
 
 
 def _deal(
@@ -98,7 +100,7 @@ def _deal(
     elif padding:
         dealt = [*group, *itertools.islice(itertools.cycle(padding), size - len(group))]
     sizes = [len(batch) for batch in dealt]
-    return Share(dealt[rank], num_real, group[0], min(sizes), max(sizes), position)
+    return Share(dealt[rank], num_real, group[0], min(sizes), max(sizes), position, group)
 
 
 def _endless(batches: list[list[Any]]) -> Iterator[Any]:

@@ -5,17 +5,17 @@ import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from abreast import _torch, rng
 from abreast.comm import WorkerGroup
 from abreast.data.plan import Plan
-from abreast.data.turn import Turn
+from abreast.data.seeds import Draws, Seeds, take_base_seed
+from abreast.data.turn import Batch, Turn
 from abreast.preemption import shield_loader_worker
 
 AnyGenerator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
@@ -24,20 +24,27 @@ Trace = dict[str, Any]
 """What a source notes during a pass, so that the pass can be continued from a checkpoint."""
 
 
-@dataclass
-class Seeds:
-    """Shared by the loaders of a run. A checkpoint's replace the run's."""
-
-    base: int
-
-
 class Place(NamedTuple):
     """Where a loader's next pass starts."""
 
     epoch: int
     position: int = 0  # in the source's batches
+    turn: int = 0
     source: dict[str, Any] | None = None  # its `state_dict`
     random: rng.State | None = None  # of the loop's generators
+    draws: dict[str, Any] | None = None  # of a pass that has begun
+    is_look: bool = False  # whether it passes over a loaded place, because it is not expected to train
+
+
+class Request(NamedTuple):
+    """What a source needs for one pass."""
+
+    epoch: int
+    skip: int  # batches
+    micro_batch_size: int | None
+    draws: Draws
+    trace: Trace  # the source fills it
+    resumed: Trace | None  # that of a saved pass
 
 
 class Source(abc.ABC):
@@ -51,19 +58,24 @@ class Source(abc.ABC):
         self.seeds = seeds
         self.number = number  # among the loaders of its run
         self.seconds = 0.0  # spent on loading, without waits for other workers
+        self.is_data_loader = True  # and not another iterable, which we have put into one
+        self.has_stock_order = False  # whether torch's own samplers make it
         self.whole = loader.batch_sampler is None
         self.shared = plan.split != "none"  # whether all workers go through the same batches
         self.samplers = sampler_chain(loader)
         self.own_generator = None if loader.generator is torch.default_generator else loader.generator
         self.generators: list[AnyGenerator] = []
         self._loading = rng.Generators()
+        is_plain = type(self.dataset) in (TensorDataset, list, tuple, range, torch.Tensor)
+        self._loading_never_draws = is_plain and loader.collate_fn is default_collate
         self._inner: DataLoader[Any] | None = None
 
     @abc.abstractmethod
-    def turns(
-        self, epoch: int, skip: int, micro: int | None, trace: Trace, resumed: Trace | None
-    ) -> Iterator[Turn]:
-        """Those of one pass, after its first `skip` batches. `resumed` is the trace of a saved pass."""
+    def turns(self, request: Request) -> Iterator[Turn]: ...
+
+    @abc.abstractmethod
+    def order_is_random(self) -> bool:
+        """Whether the order may draw from the global generators."""
 
     @abc.abstractmethod
     def must_agree(self, micro: int | None) -> bool:
@@ -122,24 +134,30 @@ class Source(abc.ABC):
             else:
                 generator.set_state(state)
 
-    def draw_base_seed(self, epoch: int) -> None:
-        """Take from the user's generator what a plain DataLoader takes at the start of a pass."""
-        generator = self.own_generator
-        if generator is not None and not (self.loader.persistent_workers and epoch):
-            torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+    def takes_base_seed(self, epoch: int) -> bool:
+        """Whether a plain DataLoader draws a seed for its workers at the start of this pass."""
+        return self.is_data_loader and not (self.loader.persistent_workers and epoch)
 
-    def order_seed(self, epoch: int) -> int:
-        return rng.derive("order", self.seeds.base, epoch, None if self.shared else self.plan.rank)
+    def draw_base_seed(self, epoch: int, draws: Draws) -> None:
+        """While the order's generators are installed."""
+        if self.own_generator is not None and self.takes_base_seed(epoch):
+            take_base_seed(self.own_generator)
+        elif draws.takes_base_seed:
+            take_base_seed(torch.default_generator)
 
-    def load_seed(self, epoch: int, position: int = 0) -> int:
+    def order_seed(self, epoch: int, draws: Draws) -> int:
+        return rng.derive("order", draws.seed, epoch, None if self.shared else self.plan.rank)
+
+    def load_seed(self, request: Request, position: int = 0) -> int:
         """By batch and not by loader worker, so that a resumed pass augments as the unbroken one."""
-        return rng.derive("load", self.seeds.base, epoch, self.plan.rank, position)
+        return rng.derive("load", request.draws.seed, request.epoch, self.plan.rank, position)
 
-    def loading(self, epoch: int, position: int) -> contextlib.AbstractContextManager[None]:
-        """Around loading in this process. Workers that share sequences must augment alike."""
-        if self.plan.size == self.group.size:
+    def loading(self, request: Request, position: int) -> contextlib.AbstractContextManager[None]:
+        """Around loading in this process. A batch is augmented alike whenever it is loaded, also when it
+        is read ahead or read again, and on all workers that share its sequences."""
+        if self._loading_never_draws or (self.seeds.is_legacy and self.plan.size == self.group.size):
             return contextlib.nullcontext()
-        return self._loading.reseeded(self.load_seed(epoch, position))
+        return self._loading.reseeded(self.load_seed(request, position))
 
     def through_workers(self, dataset: Any, sampler: Any, seeds: torch.Generator) -> Iterator[Any]:
         """The items of `dataset`, fetched by as many processes as the user's loader asks for."""
@@ -161,9 +179,11 @@ class Source(abc.ABC):
             )
         return iter(self._inner)
 
-    def pinned(self, data: Any) -> Any:
+    def pinned(self, batches: list[Batch]) -> list[Batch]:
         """For batches that are made in this process."""
-        return _torch.pin_memory(data) if self.loader.pin_memory and self.group.device.type != "cpu" else data
+        if self.loader.pin_memory and self.group.device.type != "cpu":
+            return [batch.pin_memory() for batch in batches]
+        return batches
 
 
 def set_dataset_epoch(dataset: Any, epoch: int) -> None:

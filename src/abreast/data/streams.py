@@ -12,9 +12,11 @@ from abreast import rng
 from abreast.comm import WorkerGroup, pickling
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.plan import Piece, Plan, Share
-from abreast.data.source import Seeds, Source, Trace, set_dataset_epoch
-from abreast.data.turn import Turn, make_turn, mark_of
+from abreast.data.collation import collate_piece
+from abreast.data.plan import Plan, Share
+from abreast.data.seeds import Seeds
+from abreast.data.source import Request, Source, Trace, set_dataset_epoch
+from abreast.data.turn import Batch, Turn, cut_ready_made, mark_of
 from abreast.errors import CheckpointError
 
 _MARKED_TURNS = 4  # in which workers compare the content of their streams
@@ -42,6 +44,8 @@ class Streamed(Source):
     ) -> None:
         super().__init__(loader, plan, group, seeds, number)
         self.samplers = []
+        if isinstance(self.dataset, Iterated):
+            self.is_data_loader = False  # if it is one all the same, it draws for itself
         self.find_generators([self.dataset, getattr(self.dataset, "batches", None)])
         self._reader = _Reader(loader, plan)
         self._stateful = not loader.num_workers and plan.tail != "pad" and _resumes_exactly(self.dataset)
@@ -65,13 +69,16 @@ class Streamed(Source):
             self.dataset.load_state_dict(state["stream"])
             self._may_be_spent = True
 
-    def turns(
-        self, epoch: int, skip: int, micro: int | None, trace: Trace, resumed: Trace | None
-    ) -> Iterator[Turn]:
+    def order_is_random(self) -> bool:
+        return True
+
+    def turns(self, request: Request) -> Iterator[Turn]:
+        epoch, skip, _, draws, trace, resumed = request
         direct = bool(resumed and resumed["direct"] and self._stateful)
         if resumed and not direct:
             self.set_generator_states(resumed["start"])
-        generators = rng.Generators(self.order_seed(epoch), resumed["dice"] if resumed and direct else None)
+        state = resumed["dice"] if resumed and direct else None
+        generators = draws.order_generators(self.order_seed(epoch, draws), state)
         trace.update(
             start=self.generator_states(), ended=False, dice=generators, first=resumed and resumed["first"]
         )
@@ -79,18 +86,22 @@ class Streamed(Source):
         if resumed and direct:
             trace.update(start=resumed["start"], stream=resumed["stream"], ended=resumed["ended"])
         if self.loader.num_workers:
-            yield from self._turns_through_workers(epoch, skip, micro)
+            yield from self._turns_through_workers(request, generators)
             return
         if not direct:
-            self.draw_base_seed(epoch)
-        batches = self._read(generators, trace, direct)
+            with generators:
+                self.draw_base_seed(epoch, draws)
+        batches = self._read(generators, request, direct)
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
         offset = skip if direct else 0
         for share in planning.shares(batches, self.plan, skip - offset):
-            yield self._collate(Share(*share[:-1], share.position + offset), epoch, micro)
+            if offset:
+                share = share._replace(position=share.position + offset)
+            yield self._collate(share, request)
 
-    def _read(self, generators: rng.Generators, trace: Trace, direct: bool) -> Iterator[list[Any]]:
+    def _read(self, generators: rng.Generators, request: Request, direct: bool) -> Iterator[list[Any]]:
         """The stream draws from `generators`, so that it shuffles alike on all workers and in a replay."""
+        trace = request.trace
         if trace["ended"]:
             self._may_be_spent = True
             return
@@ -103,6 +114,7 @@ class Streamed(Source):
                 batches = self._reader.batches(trace)
                 batch = next(batches, None)
         if not direct:
+            request.draws.note_first_batch()
             expected, trace["first"] = trace["first"], mark_of(batch)
             if expected not in (None, trace["first"]):
                 raise CheckpointError(
@@ -114,30 +126,36 @@ class Streamed(Source):
             with generators:
                 batch = next(batches, None)
 
-    def _collate(self, share: Share, epoch: int, micro: int | None) -> Turn:
+    def _collate(self, share: Share, request: Request) -> Turn:
         mark = self._reader.mark(share)
-        with self.loading(epoch, share.position):
-            pieces, loaded = self._reader.collate(share, micro)
-        turn = make_turn(share, pieces, self.pinned(loaded), self.whole, micro)
-        turn.mark = mark
-        return turn
+        with self.loading(request, share.position):
+            batches = self._reader.collate(share, request.micro_batch_size)
+        return Turn(self.pinned(batches), share.position, share.smallest, share.largest, mark)
 
-    def _turns_through_workers(self, epoch: int, skip: int, micro: int | None) -> Iterator[Turn]:
-        seeds = self.own_generator if self.shared else None
-        seeds = seeds or torch.Generator().manual_seed(self.order_seed(epoch))
-        self._reader.settings.numpy()[:] = (epoch, self.order_seed(epoch), self.load_seed(epoch), micro or 0)
+    def _turns_through_workers(self, request: Request, generators: rng.Generators) -> Iterator[Turn]:
+        epoch, draws = request.epoch, request.draws
+        order_seed = self.order_seed(epoch, draws)
+        seeds = (self.own_generator if self.shared else None) or torch.Generator().manual_seed(order_seed)
+        if draws.start is not None and draws.takes_base_seed:  # the loader workers get plain PyTorch's seeds
+            seeds.set_state(draws.start["torch"])
+            with generators:
+                self.draw_base_seed(epoch, draws)
+            draws.note_first_batch()
+        self._reader.settings.numpy()[:] = (
+            epoch,
+            order_seed,
+            self.load_seed(request),
+            request.micro_batch_size or 0,
+        )
         items = self.through_workers(self._reader, None, seeds)
         if not self._reader.collates:
-            for share in planning.shares(map(pickling.decode, items), self.plan, skip):
-                yield self._collate(share, epoch, micro)
+            for share in planning.shares(map(pickling.decode, items), self.plan, request.skip):
+                yield self._collate(share, request)
             return
-        for position, (outline, sizes, loaded) in enumerate(itertools.islice(items, skip, None), skip + 1):
-            pieces = [Piece([None] * size, num_real, filler) for size, num_real, filler in sizes]
-            turn = make_turn(
-                Share([], 0, [], outline[0], outline[1], position), pieces, loaded, self.whole, micro
-            )
-            turn.mark = outline[2]
-            yield turn
+        for position, (outline, batches) in enumerate(
+            itertools.islice(items, request.skip, None), request.skip + 1
+        ):
+            yield Turn(batches, position, *outline)
 
 
 class _Reader(data.IterableDataset[Any]):
@@ -172,10 +190,15 @@ class _Reader(data.IterableDataset[Any]):
             return 0
         return mark_of(share.spare)
 
-    def collate(self, share: Share, micro: int | None) -> tuple[list[Piece], list[Any]]:
-        whole = self._batch_size is None
-        pieces = planning.pieces(share, None if whole else micro, self._plan.tail)
-        return pieces, [self._collate(piece.items[0] if whole else piece.items) for piece in pieces]
+    def collate(self, share: Share, micro: int | None) -> list[Batch]:
+        whole, batches = self._batch_size is None, []
+        for piece in planning.pieces(share, None if whole else micro, self._plan.tail):
+            if whole:
+                batches += cut_ready_made(self._collate(piece.items[0]), piece, micro)
+            else:
+                neighbours = itertools.chain.from_iterable(share.neighbours)
+                batches.append(collate_piece(self._collate, piece, piece.items, neighbours))
+        return batches
 
     def __iter__(self) -> Iterator[Any]:
         """In a loader worker."""
@@ -189,14 +212,13 @@ class _Reader(data.IterableDataset[Any]):
         if not self.collates:
             yield from map(pickling.encode, batches)
             return
-        generators = (
-            rng.Generators()
-        )  # collation differs by worker, and must not disturb the stream's shuffling
+        # Collation differs by worker, and must not disturb the stream's shuffling.
+        generators = rng.Generators()
         for share in planning.shares(batches, self._plan):
             outline = (share.smallest, share.largest, self.mark(share))
             with generators.reseeded(rng.derive(load_seed, worker.id, share.position)):
-                pieces, loaded = self.collate(share, micro or None)
-            yield outline, [(len(p.items), p.num_real, p.filler) for p in pieces], loaded
+                collated = self.collate(share, micro or None)
+            yield outline, collated
 
 
 def _resumes_exactly(dataset: Any) -> bool:

@@ -9,12 +9,19 @@ class Ticket(NamedTuple):
     loader: int  # its number in the run
     pass_number: int  # counts all passes over that loader, whether or not they are epochs
     turn: int  # within the pass, from 1
+    micro_batch: int | None  # within the turn; None for a whole share
+    position: int  # how many of the source's batches are used up after its turn
     rows: int  # the samples that it weighs: padding counts, and a filler has none
     num_real: int  # these come first
     filler_rows: int  # these come last
     smallest_share: int  # among all workers' shares of the global batch
     largest_share: int
     ends_turn: bool = True  # false on all but the last micro-batch
+
+    @property
+    def name(self) -> tuple[int, int, int, int]:
+        """What the other workers' tickets for the same global batch have in common. It sorts by age."""
+        return self.loader, self.pass_number, self.turn, -1 if self.micro_batch is None else self.micro_batch
 
     @property
     def is_filler(self) -> bool:

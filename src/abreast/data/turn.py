@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from abreast.data.plan import Piece, Share
+from abreast import _torch
+from abreast.data.plan import Piece
 from abreast.errors import AbreastError
 from abreast.nested import children, leaves, map_leaves, rebuild
 
@@ -23,6 +24,10 @@ class Batch:
     @property
     def weight(self) -> int:
         return 0 if self.filler else self.size
+
+    def pin_memory(self) -> "Batch":
+        """A DataLoader calls this."""
+        return Batch(_torch.pin_memory(self.data), self.size, self.num_real, self.filler)
 
     def kept(self) -> "Batch":
         """Safe from a loop that pops keys or moves fields."""
@@ -56,20 +61,16 @@ def mark_of(samples: Any) -> int:
     return zlib.crc32(",".join(seen).encode(errors="replace"))
 
 
-def make_turn(share: Share, pieces: list[Piece], loaded: list[Any], whole: bool, micro: int | None) -> Turn:
-    """With `whole`, the loader does no batching: each piece is one item that is a batch already."""
-    if not whole:
-        batches = [Batch(d, len(p.items), p.num_real, p.filler) for p, d in zip(pieces, loaded, strict=True)]
-        return Turn(batches, share.position, share.smallest, share.largest)
+def cut_ready_made(data: Any, piece: Piece, micro: int | None) -> list[Batch]:
+    """Where the loader does no batching, a piece is one item that is a batch already."""
+    size = count_samples(data)
+    step = micro or max(size, 1)
     batches = []
-    for piece, data in zip(pieces, loaded, strict=True):
-        size = count_samples(data)
-        step = micro or max(size, 1)
-        for start in range(0, max(size, 1), step):
-            part = data if size <= step else take_rows(data, size, slice(start, start + step))
-            rows = min(step, size - start)
-            batches.append(Batch(part, rows, rows * piece.num_real, piece.filler))
-    return Turn(batches, share.position, share.smallest, share.largest)
+    for start in range(0, max(size, 1), step):
+        part = data if size <= step else take_rows(data, size, slice(start, start + step))
+        rows = min(step, size - start)
+        batches.append(Batch(part, rows, rows * piece.num_real, piece.filler))
+    return batches
 
 
 def count_samples(batch: Any) -> int:

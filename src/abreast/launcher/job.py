@@ -84,6 +84,9 @@ def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
         os.environ["OMP_NUM_THREADS"] = str(max(_cores() // config.nproc_per_node, 1))
     handled = [name for name in config.signals_to_handle.split(",") if name not in ("SIGTERM", "SIGUSR1")]
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(handled)
+    # A set of strings must have one order on all workers and machines, and after a restart.
+    if os.environ.get("PYTHONHASHSEED", "random") in ("random", ""):
+        os.environ["PYTHONHASHSEED"] = "0"
     if args.cpu:
         os.environ["ABREAST_DEVICE"] = "cpu"
     if args.mixed_precision:

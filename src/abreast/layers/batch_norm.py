@@ -1,5 +1,7 @@
 """BatchNorm over the global batch, on any device, with shares of any size."""
 
+import copy
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -9,15 +11,19 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import _torch
 from abreast.comm import Call, Op, Transport, WorkerGroup
-from abreast.layers.patch import ForwardPatch
+from abreast.errors import warn
+from abreast.layers.patch import ForwardPatch, reduce_forward
 
 
-class StepFacts(Protocol):
-    """What BatchNorm must know of the update that is under way."""
+class BatchFacts(Protocol):
+    def is_filler(self, x: torch.Tensor) -> bool:
+        """Whether a layer's input comes from a filler, whose rows must stay out of the statistics."""
 
-    def forward_is_filler(self) -> bool:
-        """Whether the running forward is on a filler, whose rows must stay out of the statistics."""
+    def is_inside_a_pass(self) -> bool:
+        """Whether the script is looping over a prepared loader, and so sees only shares."""
 
+
+class BackwardFacts(Protocol):
     def backward_factor(self) -> float:
         """What turns the gradients of the running backward into weight · ∇loss."""
 
@@ -25,8 +31,9 @@ class StepFacts(Protocol):
 class Statistics:
     """The communication behind every synchronised layer of a run."""
 
-    def __init__(self, group: WorkerGroup, step: StepFacts) -> None:
-        self.step = step
+    def __init__(self, group: WorkerGroup, batches: BatchFacts, backward: BackwardFacts) -> None:
+        self.batches = batches
+        self.backward = backward
         self._group = group
         # A transport of its own, since buckets leave in between at moments that differ by worker.
         self._transport = None if group.device.type == "cpu" else group.open_transport()
@@ -61,6 +68,13 @@ class SyncedForward(ForwardPatch):
         super().__init__(module)
         self._name = name
         self._statistics = statistics
+        if isinstance(self.replaced, _CopyForward):
+            self.replaced = self.replaced.replaced
+            self.__wrapped__ = self.replaced or type(module).forward.__get__(module)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_CopyForward":
+        twin, replaced = copy.deepcopy((self.module, self.replaced), memo)
+        return _CopyForward(twin, replaced, weakref.ref(self._statistics))
 
     @_torch.eager
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +99,7 @@ class SyncedForward(ForwardPatch):
         if not training:
             return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
-        counts = x.numel() > 0 and not self._statistics.step.forward_is_filler()
+        counts = x.numel() > 0 and not self._statistics.batches.is_filler(input)
         with torch.no_grad():
             mean, variance, count = self._global_moments(x, counts)
             if running_mean is not None and running_var is not None:
@@ -120,6 +134,38 @@ class SyncedForward(ForwardPatch):
         count = count.clamp(min=1)
         mean = (means * sizes).sum(0) / count
         return mean, ((variances + (means - mean).square()) * sizes).sum(0) / count, count
+
+
+class _CopyForward:
+    """The forward of a copy of a synchronised layer. It is plain, and says so where that matters."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        replaced: Callable[..., Any] | None,
+        statistics: "weakref.ref[Statistics]",
+    ) -> None:
+        self.replaced = replaced
+        self.__wrapped__ = replaced or type(module).forward.__get__(module)
+        self._module = module
+        self._statistics = statistics
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._module.training and not torch.compiler.is_compiling():
+            statistics = self._statistics()
+            if statistics is not None and statistics.batches.is_inside_a_pass():
+                warn(
+                    "a copy of a prepared model runs BatchNorm in training mode, on this worker's share "
+                    "alone; pass the copy to run.prepare too, or call its eval()"
+                )
+        return self.__wrapped__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_CopyForward":
+        twin, replaced = copy.deepcopy((self._module, self.replaced), memo)
+        return _CopyForward(twin, replaced, self._statistics)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_forward(self._module, self.replaced)
 
 
 class _Intercept(TorchFunctionMode):
@@ -168,7 +214,7 @@ class _Total(torch.autograd.Function):
     def forward(ctx: Any, row: torch.Tensor, statistics: Statistics, name: str) -> torch.Tensor:
         ctx.link = (statistics, name)
         # The inner gradient of a penalty (create_graph=True) is not weighted.
-        factor = 1.0 if ctx.needs_input_grad[0] else statistics.step.backward_factor()
+        factor = 1.0 if ctx.needs_input_grad[0] else statistics.backward.backward_factor()
         weighted = row * factor if factor else torch.zeros_like(row)
         total = statistics.all_gather(f"{name}, backward", weighted).sum(0)
         return total / (factor or 1)

@@ -1,33 +1,46 @@
 """The changes that a run makes to its models."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 
 from abreast import _torch
 from abreast.comm import Call, WorkerGroup
 from abreast.layers.autocast import DTYPES, AutocastForward
-from abreast.layers.batch_norm import Statistics, StepFacts, SyncedForward
+from abreast.layers.batch_norm import BackwardFacts, BatchFacts, Statistics, SyncedForward
 from abreast.layers.buffers import Buffers
+from abreast.layers.calls import CallWatcher, WatchedCall
 from abreast.layers.patch import ForwardPatch
+
+
+class Forwards(BatchFacts, CallWatcher, Protocol):
+    """What follows the loop's forwards, and knows their batches."""
 
 
 class ModelLayers:
     """`release` undoes every change."""
 
     def __init__(
-        self, group: WorkerGroup, step: StepFacts, precision: str | None, sync_batch_norm: bool
+        self,
+        group: WorkerGroup,
+        forwards: Forwards,
+        backward: BackwardFacts,
+        precision: str | None,
+        sync_batch_norm: bool,
     ) -> None:
         self.all_buffers = Buffers(group)
         self._group = group
-        self._step = step
+        self._forwards = forwards
+        self._backward = backward
         self._autocast_dtype = DTYPES.get(precision or "")
         self._sync_batch_norm = sync_batch_norm and group.size > 1
         self._local_buffers = Buffers(group)  # those that each worker computes from its own data
         self._statistics: Statistics | None = None
         self._batch_norms: dict[int, torch.nn.Module] = {}  # by id, since modules may compare equal
         self._autocast_models: set[int] = set()
-        self._patches: list[ForwardPatch] = []
+        self._watched: set[int] = set()
+        self._patches: list[ForwardPatch | WatchedCall] = []
 
     @property
     def batch_norm_is_active(self) -> bool:
@@ -45,6 +58,12 @@ class ModelLayers:
             self._autocast_models.add(id(model))
             self._patches.append(AutocastForward(model, self._group.device, self._autocast_dtype))
 
+    def watch(self, model: torch.nn.Module) -> None:
+        """The model as the loop calls it, which may be inside the wrapper of `torch.compile`."""
+        if id(model) not in self._watched and not isinstance(model, torch.jit.ScriptModule):
+            self._watched.add(id(model))
+            self._patches.append(WatchedCall(model, self._forwards))
+
     def align_buffers(self, source: int) -> None:
         self._local_buffers.broadcast(source)
 
@@ -58,7 +77,7 @@ class ModelLayers:
 
     def _add_batch_norm(self, module: torch.nn.Module, name: str) -> None:
         if self._statistics is None:
-            self._statistics = Statistics(self._group, self._step)
+            self._statistics = Statistics(self._group, self._forwards, self._backward)
         if id(module) not in self._batch_norms:
             self._batch_norms[id(module)] = module
             self._patches.append(SyncedForward(module, name, self._statistics))

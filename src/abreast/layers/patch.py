@@ -8,6 +8,11 @@ from typing import Any
 import torch
 
 
+def reduce_forward(module: torch.nn.Module, replaced: Callable[..., Any] | None) -> tuple[Any, ...]:
+    """For `__reduce__`: the forward that a module has without us."""
+    return functools.partial, (type(module).forward, module) if replaced is None else (replaced,)
+
+
 class ForwardPatch(abc.ABC):
     """Stands in for one module's `forward`. A copy or a pickle of the module is plain again."""
 
@@ -23,9 +28,7 @@ class ForwardPatch(abc.ABC):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.replaced is None:
-            return functools.partial, (type(self.module).forward, self.module)
-        return functools.partial, (self.replaced,)
+        return reduce_forward(self.module, self.replaced)
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:

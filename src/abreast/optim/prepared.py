@@ -42,6 +42,7 @@ class PreparedOptimizer:
             earlier.release()
         move_state(optimizer)
         self.optimizer = optimizer
+        self.number = number
         self._own_step: Callable[..., Any] = optimizer.step
         self._replaced = {name: vars(optimizer).get(name) for name in ("step", "zero_grad")}
         self._fused = fused.is_candidate(optimizer, self._own_step, group.device)

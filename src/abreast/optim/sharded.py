@@ -67,6 +67,11 @@ def check_shardable(optimizer: torch.optim.Optimizer) -> None:
     addresses = [p.data_ptr() for p in parameters_of(optimizer) if p.numel()]
     if len(set(addresses)) < len(addresses):
         raise AbreastError("two parameters share their memory; tie them as one, or use shard_optimizer=False")
+    if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval")):
+        raise AbreastError(
+            f"{type(optimizer).__name__} changes the weights in its train() and eval(), from state that each "
+            "worker would hold only a part of; use shard_optimizer=False"
+        )
     if any(kind.__name__.startswith(_COUPLED) for kind in type(optimizer).__mro__):
         raise AbreastError(
             f"{type(optimizer).__name__} couples all parameters, so it cannot be split over workers; "
@@ -160,7 +165,7 @@ class ShardedStep:
         for (dtype, can_cut), members in kinds.items():
             divide = partition.slices if can_cut else partition.whole_tensors
             parts = divide([parameter.numel() for parameter in members], self._group.size)
-            flat = self._transport.empty(sum(parts.sizes), dtype, self._group.device)
+            flat = self._transport.empty_for_weights(sum(parts.sizes), dtype, self._group.device)
             self._flats.append((flat, parts.sizes))
             for index, parameter in enumerate(members):
                 place = _torch.alias(flat, parts.starts[index], parameter)

@@ -2,28 +2,33 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
-from abreast.data.gather import mean
+from abreast.data.gather import to_plain, weighted_mean
+from abreast.data.loading import Loading
 from abreast.data.passes import Pass
-from abreast.data.ticket import Ticket
 from abreast.errors import AbreastError
 from abreast.layers.models import ModelLayers
 from abreast.optim.prepared import Closure, PreparedOptimizer, in_fixed_order
 from abreast.parameters import parameters_of
-from abreast.progress import Progress
-from abreast.registry import Registry
+from abreast.registry import Registry, items
 from abreast.settings import Settings
-from abreast.step import weights
+from abreast.step import claims, weights
+from abreast.step.batches import Attribution
+from abreast.step.draws import SharedDraws
 from abreast.step.join import Join
 from abreast.step.joinable import RunJoinable
-from abreast.step.loops import Loops
 from abreast.step.loss_scale import LossScale
 from abreast.step.observers import Observer
+from abreast.step.replicas import Replicas
+from abreast.step.strays import Strays
+from abreast.step.tracker import Tracker
 from abreast.sync import BackwardOwner, BackwardPlan, GradientSync, Reduction
 
 
@@ -46,17 +51,20 @@ class StepController:
         topology: Topology,
         registry: Registry,
         settings: Settings,
-        progress: Progress,
+        loading: Loading,
         make_sync: Callable[[BackwardOwner], GradientSync],
         observers: Sequence[Observer],
     ) -> None:
-        self.progress = progress
-        self.loops = Loops(progress)
+        workers = topology.workers
+        self.progress = progress = loading.progress
         self.sync = make_sync(self)
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
-        self.layers = ModelLayers(topology.workers, self, settings.precision, settings.sync_batch_norm)
-        joinable = RunJoinable(registry, self.sync, self.layers, self.loss_scale, self)
-        self.join = Join(topology.workers, joinable)
+        self.draws = SharedDraws(loading.scopes, loading.seeds, progress)
+        self.tracker = Tracker(topology, loading, self.draws, observers)
+        self.layers = ModelLayers(workers, self.tracker, self, settings.precision, settings.sync_batch_norm)
+        self.join = Join(workers, RunJoinable(registry, self.sync, self.layers, self.loss_scale, self))
+        self.replicas = Replicas(workers, registry.parameters)
+        self._strays = Strays(registry.parameters)
         self._topology = topology
         self._registry = registry
         self._observers = observers
@@ -64,9 +72,13 @@ class StepController:
         self._plan: BackwardPlan | None = None  # of the running backward pass
         self._inside_no_sync = False
         self._sequence_was_split = False  # since the last backward pass
-        self._window_weight = 1.0  # this worker's, in the latest first window
+        self._first_window = (1.0, False)  # this worker's weight in the latest, and whether it was summed
         self._has_sparse_gradients = False
+        self._warned_of: set[claims.Topic] = set()
+        self._accepted_claims: frozenset[Hashable] = frozenset()
         self._stepped: set[PreparedOptimizer] = set()  # those that have had their part in this update
+        self._stepped_since_reduction: set[PreparedOptimizer] = set()
+        self._stepped_ever: set[PreparedOptimizer] = set()
 
     @property
     def phase(self) -> Phase:
@@ -76,59 +88,101 @@ class StepController:
 
     # Backward passes
 
-    def backward(self, loss: torch.Tensor, given_weight: weights.Weight | None, retain_graph: bool) -> None:
+    def backward(
+        self,
+        loss: torch.Tensor,
+        given: weights.Weight | None,
+        batch: object,
+        summed: bool,
+        retain_graph: bool,
+    ) -> None:
         sequence = self._topology.sequence
-        if given_weight is None and self._sequence_was_split and sequence.size > 1:
+        if given is None and not summed and self._sequence_was_split and sequence.size > 1:
             raise AbreastError("the parts of a sequence differ in their targets; pass weight=num_targets")
         self._sequence_was_split = False
-        weight = self._weigh_backward(given_weight)
-        weights.check_loss(loss, weight)
+        weights.check_is_scalar(loss)
+        attribution = self.tracker.attribute(loss, batch)
+        weighing = weights.weigh(loss, attribution, given, summed)
+        weights.check_has_gradient(loss, weighing.weight)
+        self.sync.check_usable()
+        if self._topology.workers.size > 1:
+            self._strays.search(loss)
 
         # Autograd computes root_gradient · ∇loss, and the strategy multiplies that by the plan's factor, to
         # get weight · ∇loss. With 3 samples and no loss scale, the two are 1 and 3.
-        relays = not weight and not self.forward_is_filler() and self.layers.batch_norm_is_active
-        factor = weights.choose_factor(weight, sequence, relays)
+        is_filler = attribution.ticket is not None and attribution.ticket.is_filler
+        relays = not weighing.weight and not is_filler and self.layers.batch_norm_is_active
+        factor = weights.choose_factor(weighing.weight, sequence, relays)
         loss_scale = 1.0 if self.loss_scale is None else self.loss_scale.value
-        root_gradient = loss_scale * weight / factor if factor else 1.0
+        root_gradient = loss_scale * weighing.weight / factor if factor else 1.0
 
-        self.sync.check_usable()
-        plan = self._plan_backward(weight, factor / loss_scale)
-        try:
-            self.sync.backward(plan, lambda: weights.run_autograd(loss, root_gradient, retain_graph))
-        finally:
-            self._plan = None
+        plan = self._plan_backward(loss, attribution, weighing, factor / loss_scale)
+        self._carry_out(plan, lambda: weights.run_autograd(loss, root_gradient, retain_graph))
 
     def plan_bare_backward(self) -> BackwardPlan:
         if self.loss_scale is not None:
             raise AbreastError('with precision="fp16" the loss must be scaled; use run.backward(loss)')
         if self._topology.sequence.size > 1:
             raise AbreastError("with sequence parallelism, use run.backward(loss, weight=num_targets)")
-        weight = self._weigh_backward(None)
-        return self._plan_backward(weight, weight)
-
-    def _plan_backward(self, weight: float, factor: float) -> BackwardPlan:
-        """Here, and nowhere else, it is decided whether a backward pass communicates."""
-        loop = self.loops.current
-        ticket = loop.ticket if loop is not None and loop.active else None
-        communicates = not self._inside_no_sync and (ticket is None or ticket.ends_turn)
-
-        window = self.loops.take_window(self._inside_no_sync)
-        if window == 0:
-            self._window_weight = weight + (self._window_weight if self.sync.open_windows else 0)
-        if loop is not None:
-            self._check_all_workers_train(loop)
-            loop.note_backward()
-        self.progress.has_trained = True
-        self._plan = BackwardPlan(weight, factor, communicates, window, 0 if ticket is None else ticket.turn)
+        attribution = self.tracker.attribute(None, None)
+        weighing = weights.weigh(None, attribution, None)
+        self._plan = self._plan_backward(None, attribution, weighing, weighing.weight)
         return self._plan
 
-    def end_backward(self, reduction: Reduction | None) -> None:
-        self._plan = None
-        if reduction is not None:
-            self._phase_outside_windows = Phase.REDUCED
-            self._has_sparse_gradients |= bool(reduction.sparse)
-            self.layers.align_buffers(reduction.source)
-            self._check_overflow(reduction)
+    def _plan_backward(
+        self, loss: torch.Tensor | None, attribution: Attribution, weighing: weights.Weighing, factor: float
+    ) -> BackwardPlan:
+        """Here, and nowhere else, it is decided whether a backward pass communicates."""
+        loops = self.tracker.loops
+        ticket = None if loops.current is None else loops.current.ticket
+        communicates = not self._inside_no_sync and (ticket is None or ticket.ends_turn)
+
+        window = loops.window()
+        if window == 0:
+            earlier = self._first_window[0] if self.sync.open_windows else 0.0
+            self._first_window = (earlier + weighing.weight, weighing.summed)
+        objections = self.tracker.begin_backward(loss, attribution, weighing)
+        stated = frozenset([*objections, *(c for c in weighing.claims if c.topic not in self._warned_of)])
+        turn = 0 if ticket is None else ticket.turn
+        steps = self.progress.steps
+        return BackwardPlan(
+            weighing.weight, factor, communicates, window, turn, steps, weighing.summed, stated
+        )
+
+    def _carry_out(self, plan: BackwardPlan, run_autograd: Callable[[], None] | None = None) -> None:
+        self._plan = plan
+        try:
+            self.sync.backward(plan, run_autograd)
+        finally:
+            self._plan = None
+            self.tracker.end_backward()
+
+    def check_claims(self, stated: frozenset[Hashable]) -> None:
+        if stated is not self._accepted_claims:  # the same object comes for as long as nothing changes
+            claims.check(stated, "backward")
+            self._warned_of |= claims.warn_of_terms(stated, self._topology.workers.size)
+            self._accepted_claims = stated
+
+    def end_backward(self, reduction: Reduction | None, raised: bool) -> None:
+        has_joined, self._plan = self._plan is None, None
+        self.tracker.end_backward()
+        if not (raised or self._inside_no_sync):
+            self.tracker.loops.next_window()
+        if reduction is None:
+            return
+        self._phase_outside_windows = Phase.REDUCED
+        self._stepped_since_reduction.clear()
+        self._has_sparse_gradients |= bool(reduction.sparse)
+        self.layers.align_buffers(reduction.source)
+        self._check_overflow(reduction)
+        self.replicas.after_reduction(has_joined)
+        self.draws.after_reduction()
+
+    def backward_factor(self) -> float:
+        """In a bare backward, a layer may ask before the first gradient has brought a plan."""
+        if self._plan is not None:
+            return self._plan.factor
+        return weights.weigh(None, self.tracker.attribute(None, None), None).weight
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -138,35 +192,27 @@ class StepController:
         finally:
             self._inside_no_sync = before
 
-    def weigh(self, given: weights.Weight | None) -> float:
-        """The weight of a value that was computed from the current batch."""
-        return weights.weight_of(self.loops.ticket, given)
-
     def note_sequence_split(self) -> None:
         self._sequence_was_split = True
-
-    def forward_is_filler(self) -> bool:
-        ticket = self.loops.ticket
-        return ticket is not None and ticket.is_filler
-
-    def backward_factor(self) -> float:
-        return self.weigh(None) if self._plan is None else self._plan.factor
 
     # Turns and micro-batches, as prepared loaders report them
 
     def begin_turn(self, running: Pass) -> None:
-        self.loops.begin_turn(running)
+        self.tracker.loops.begin_turn(running)
+        self.draws.begin_turn()
         self._stepped.clear()
 
-    def end_micro_batches(self, running: Pass, share: Ticket, count: int) -> None:
+    def end_micro_batches(self, running: Pass) -> None:
         """A worker that skipped its last backward pass must still take part in the others' reduction."""
         if not self._inside_no_sync:
             for window in sorted(self.sync.open_windows):
-                self.sync.backward(BackwardPlan(weight=0, factor=0, window=window, turn=share.turn))
-        self.loops.end_micro_batches(running, count)
+                self._carry_out(
+                    BackwardPlan(0, 0, window=window, turn=running.turn, steps=self.progress.steps)
+                )
+        self.tracker.loops.end_micro_batches(running)
 
     def end_turn(self, running: Pass) -> None:
-        if self.loops.end_turn(running):
+        if self.tracker.loops.end_turn(running):
             self.sync.discard_windows()
 
     # Optimizer steps
@@ -178,19 +224,30 @@ class StepController:
                 loss, closure = self._global_loss(closure()), None
         parameters = parameters_of(optimizer)
         self._check_may_step(parameters)
+        if closure is None:
+            self._check_gradients(prepared, parameters)
         for observer in self._observers:
             observer.before_step(optimizer)
 
-        self._phase_outside_windows = Phase.IDLE
         result = None
+        self.draws.begin_step()
         if self.loss_scale is None or self.loss_scale.allows_step(parameters):
             result = self._apply(prepared, closure, options)
             self._count_update(prepared)
         else:
             prepared.skip()
+        self.draws.end_step()
+        self._phase_outside_windows = Phase.IDLE
+        self.progress.steps += 1
+        self._stepped_since_reduction.add(prepared)
+        self.tracker.note_update()
         for observer in self._observers:
             observer.after_step(optimizer)
         return result if loss is None else loss
+
+    def awaits_step(self, prepared: PreparedOptimizer) -> bool:
+        """Whether there has been a reduction since this optimizer's last step."""
+        return prepared not in self._stepped_since_reduction
 
     def check_reduced(self, call: str) -> None:
         if self.phase is Phase.ACCUMULATING:
@@ -201,20 +258,32 @@ class StepController:
 
     # Resuming and closing
 
-    def state_dict(self) -> dict[str, int]:
-        return {"updates": self.progress.updates}
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = items(self._registry.optimizers)
+        return {
+            "updates": self.progress.updates,
+            "steps": self.progress.steps,
+            "reductions": self.draws.since_step,
+            "before_backward": sorted(self.draws.before_backward),
+            "stepped": [prepared in self._stepped_since_reduction for prepared in optimizers],
+            "stepped_ever": [prepared in self._stepped_ever for prepared in optimizers],
+        }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.progress.updates = state["updates"]
-        self._stepped.clear()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        optimizers = items(self._registry.optimizers)
+        self.progress.updates, self.progress.steps = state["updates"], state["steps"]
+        self.draws.since_step, self.draws.before_backward = state["reductions"], set(state["before_backward"])
+        self._stepped = set()
+        self._stepped_since_reduction = set(itertools.compress(optimizers, state["stepped"]))
+        self._stepped_ever = set(itertools.compress(optimizers, state["stepped_ever"]))
 
     def interrupt(self) -> None:
         """End all passes and forget open windows, because another state is about to be loaded."""
-        self.loops.end_all()
+        self.tracker.end_all()
         self.sync.discard_windows()
 
-    def resume(self, updates: int, has_gradients: bool) -> None:
-        self.load_state_dict({"updates": updates})
+    def resume(self, state: dict[str, Any], has_gradients: bool) -> None:
+        self.load_state_dict(state)
         self._phase_outside_windows = Phase.REDUCED if has_gradients else Phase.IDLE
 
     def close(self) -> None:
@@ -223,21 +292,6 @@ class StepController:
         self.layers.release()
         for entry in self._registry.optimizers:
             entry.item.release()
-
-    def _weigh_backward(self, given: weights.Weight | None) -> float:
-        self.loops.check_batch_known(given is not None)
-        for observer in self._observers:
-            observer.on_backward(self.loops.ticket, given is not None)
-        return self.weigh(given)
-
-    def _check_all_workers_train(self, loop: Pass) -> None:
-        workers, ticket = self._topology.workers, loop.ticket
-        if not loop.active or ticket is None or ticket.smallest_share:
-            return
-        if loop.source.plan.tail == "ragged" and workers.size > 1 and not workers.inside_join:
-            raise AbreastError(
-                'with tail="ragged" a worker has no batch in this turn; train inside run.join()'
-            )
 
     def _check_overflow(self, reduction: Reduction) -> None:
         if self.loss_scale is None:
@@ -250,6 +304,11 @@ class StepController:
     def _check_may_step(self, parameters: list[torch.Tensor]) -> None:
         self.sync.check_usable()
         self.check_reduced("optimizer.step()")
+        if self.phase is Phase.BACKWARD and self._topology.workers.size > 1:
+            raise AbreastError(
+                "optimizer.step() was called during backward, as from a hook, where gradients are still "
+                "each worker's own; step after run.backward has returned"
+            )
         known = self._registry.parameters.index_of
         if all(map(known.__contains__, map(id, parameters))):
             return
@@ -258,6 +317,16 @@ class StepController:
                 "the optimizer has gained a parameter that this run does not know, whose gradient was not "
                 "reduced; after adding parameters, call run.prepare(model, optimizer) again"
             )
+
+    def _check_gradients(self, prepared: PreparedOptimizer, parameters: list[torch.Tensor]) -> None:
+        """Where no reduction has made them, and at an optimizer's first step, they must be seen to agree."""
+        if self._phase_outside_windows is Phase.IDLE and not (
+            self.progress.has_trained and self.awaits_step(prepared)
+        ):
+            self.tracker.note_step_without_backward()
+        if prepared not in self._stepped_ever or not self.awaits_step(prepared):
+            self.replicas.check_gradients(parameters, prepared.number)
+            self._stepped_ever.add(prepared)
 
     def _apply(self, prepared: PreparedOptimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
         # A line search must see the global loss, to go the same way on every worker.
@@ -270,7 +339,14 @@ class StepController:
 
     def _global_loss(self, loss: torch.Tensor | float | None) -> torch.Tensor | float | None:
         workers = self._topology.workers
-        return loss if loss is None or workers.size == 1 else mean(loss, self._window_weight, workers)
+        if loss is None or workers.size == 1:
+            return loss
+        weight, summed = self._first_window
+        parts = list(
+            workers.all_gather_object(Call(Op.MEAN, "of a closure"), (to_plain(loss), weight)).values()
+        )
+        mean = weighted_mean(loss, parts, workers.device)
+        return mean * sum(weight > 0 for _, weight in parts) if summed else mean
 
     def _count_update(self, prepared: PreparedOptimizer) -> None:
         """Optimizers that each step once in a turn make one update."""

@@ -4,7 +4,7 @@ It is far smaller than a `Run`'s, since every worker weighs the same and the opt
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,7 +63,10 @@ class DdpController:
     def plan_bare_backward(self) -> BackwardPlan:
         return BackwardPlan(weight=1, factor=1, communicates=self._next_backward_communicates)
 
-    def end_backward(self, reduction: Reduction | None) -> None:
+    def check_claims(self, claims: frozenset[Hashable]) -> None:
+        """Its plans make none."""
+
+    def end_backward(self, reduction: Reduction | None, raised: bool) -> None:
         if reduction is not None:
             self.buffers.broadcast(reduction.source)
 

@@ -1,18 +1,15 @@
-"""The prepared loader: it reads turns from `data`, and tells the owner of the update about them."""
+"""The prepared loader, as the user sees it."""
 
-import contextlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from abreast.comm import Call, Op
-from abreast.data.length import Length
 from abreast.data.passes import Pass
 from abreast.data.position import Position
-from abreast.data.ticket import Ticket
 from abreast.data.turn import Batch, Turn
 from abreast.errors import AbreastError, check_count
 from abreast.nested import to_device
 from abreast.step.controller import StepController
+from abreast.step.turns import Turns
 
 
 class Loader:
@@ -25,7 +22,7 @@ class Loader:
         self.original = original
         self._position = position
         self._controller = controller
-        self._length = Length(position.source)
+        self._length = position.length
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "original":
@@ -40,25 +37,27 @@ class Loader:
         return not self._length.is_known or len(self) > 0
 
     def __iter__(self) -> Iterator[Any]:
-        with contextlib.closing(_turns(self._position, self._controller, None)) as turns:
-            for running, turn, _ in turns:
-                yield _on_device(turn.batches[0], running)
+        return _Batches(self._position, self._controller, None)
 
     def steps(self, micro_batch_size: int | None = None) -> "Updates":
         """One iterable for each update, which yields this worker's share in micro-batches."""
         if micro_batch_size is not None:
             check_count("micro_batch_size", micro_batch_size)
-        return Updates(self._position, self._controller, self._length, micro_batch_size)
+        return Updates(self._position, self._controller, micro_batch_size)
 
     @property
     def num_real(self) -> int:
-        """The real samples in the current batch: 0 for a filler, and without padding."""
+        """The real samples in the batch that it yielded last: 0 for a filler, and without padding."""
         latest = self._position.latest
-        return 0 if latest is None or latest.ticket is None else latest.ticket.num_real
+        if latest is None or latest.ticket is None:
+            return 0
+        self._controller.tracker.fillers.note_seen(latest)
+        return latest.ticket.num_real
 
     @property
     def epoch(self) -> int:
-        """The number of the pass that is running, or else of the next one."""
+        """The number of the epoch that is running, or else of the next one."""
+        self._position.note_epoch_read()
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -70,21 +69,16 @@ class Loader:
 class Updates:
     """What `loader.steps()` returns."""
 
-    def __init__(
-        self, position: Position, controller: StepController, length: Length, micro_batch_size: int | None
-    ) -> None:
+    def __init__(self, position: Position, controller: StepController, micro_batch_size: int | None) -> None:
         self._position = position
         self._controller = controller
-        self._length = length
         self._micro_batch_size = micro_batch_size
 
     def __len__(self) -> int:
-        return self._length.count()
+        return self._position.length.count()
 
     def __iter__(self) -> Iterator["MicroBatches"]:
-        with contextlib.closing(_turns(self._position, self._controller, self._micro_batch_size)) as turns:
-            for running, turn, share in turns:
-                yield MicroBatches(running, turn, share, self._controller)
+        return _Updates(self._position, self._controller, self._micro_batch_size)
 
 
 class MicroBatches:
@@ -94,57 +88,41 @@ class MicroBatches:
     current batch is the whole share.
     """
 
-    def __init__(self, running: Pass, turn: Turn, share: Ticket, controller: StepController) -> None:
+    def __init__(self, running: Pass, turn: Turn, controller: StepController) -> None:
         self._pass = running
         self._turn = turn
-        self._share = share
         self._controller = controller
+        self._share = running.issue_share(turn)
+        controller.tracker.add_batch(running, self._share, None)
 
     def __len__(self) -> int:
         return len(self._turn.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        running, batches = self._pass, self._turn.batches
-        for batch in batches:
-            running.issue_micro_batch(self._share, batch, is_last=batch is batches[-1])
-            self._controller.loops.begin_micro_batch(running)
-            yield _on_device(batch, running)
-        running.issue_share(self._turn)
-        self._controller.end_micro_batches(running, self._share, len(batches))
+        running, batches, tracker = self._pass, self._turn.batches, self._controller.tracker
+        if running.turn != self._share.turn:
+            raise AbreastError(
+                "the loader has gone on to a later turn; use each turn's micro-batches inside it"
+            )
+        for index, batch in enumerate(batches):
+            ticket, data = running.issue_micro_batch(self._share, batches, index), _on_device(batch, running)
+            tracker.loops.begin_micro_batch(running)
+            tracker.add_batch(running, ticket, data)
+            yield data
+        tracker.add_batch(running, running.issue_share(self._turn), None)
+        self._controller.end_micro_batches(running)
 
 
-def _turns(
-    position: Position, controller: StepController, micro_batch_size: int | None
-) -> Generator[tuple[Pass, Turn, Ticket], None, None]:
-    """The turns of a new pass in which this worker has a batch."""
-    source, outer = position.source, position.latest
-    is_ragged = source.plan.tail == "ragged"
-    if source.group.inside_join:
-        source.group.barrier(Call(Op.LOADER, "starting a pass"), everyone=True)
-    running = position.begin_pass(micro_batch_size)
-    controller.loops.begin_pass(running)
-    try:
-        while (turn := running.next_turn()) is not None:
-            position.return_to(running)
-            if turn.batches:
-                share = running.issue_share(turn)
-                controller.begin_turn(running)
-                yield running, turn, share
-                if not running.active:
-                    raise AbreastError("run.load was called during this loop; leave the loop and start anew")
-                controller.end_turn(running)
-            if is_ragged and source.shared and not turn.smallest:
-                controller.join.wait_for_others()  # those who sat this turn out catch up
-        position.return_to(running)
-        if is_ragged:
-            controller.join.wait_for_others()
-    except Exception as error:
-        source.group.watch.report_data_error(error)
-        raise
-    finally:
-        controller.end_turn(running)
-        position.end_pass(running, outer)
-        controller.loops.end_pass(running)
+class _Batches(Turns[Any]):
+    def _deliver(self, running: Pass, turn: Turn) -> Any:
+        data = _on_device(turn.batches[0], running)
+        self._controller.tracker.add_batch(running, running.issue_share(turn), data)
+        return data
+
+
+class _Updates(Turns[MicroBatches]):
+    def _deliver(self, running: Pass, turn: Turn) -> MicroBatches:
+        return MicroBatches(running, turn, self._controller)
 
 
 def _on_device(batch: Batch, running: Pass) -> Any:

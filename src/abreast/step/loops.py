@@ -1,11 +1,9 @@
-"""Following the user's loops, to know the batch that a backward pass or a metric belongs to."""
+"""Following the user's loops over turns and micro-batches, which decide where a window ends."""
 
 from dataclasses import dataclass
 
 from abreast.data.passes import Pass
-from abreast.data.ticket import Ticket
-from abreast.errors import AbreastError
-from abreast.progress import Progress
+from abreast.step.batches import Attribution
 
 
 @dataclass
@@ -14,39 +12,42 @@ class _MicroBatchLoop:
 
     running: bool = True
     window: int = 0  # the backward passes so far on the current micro-batch
-    stored_backwards: int | None = None  # those since the micro-batches were read with none in between
+    expects_use: bool = False  # whether the current one has real samples, and nothing has been done with it
+    read_ahead: bool = False  # whether such a one was followed by the next
+    late_backwards: int = 0  # after the loop over them
 
 
 class Loops:
-    """The current batch is the one that was yielded last, by a pass that is still running."""
-
-    def __init__(self, progress: Progress) -> None:
-        self.current: Pass | None = None
-        self.finished: Pass | None = None  # the last one to end
-        self._progress = progress
+    def __init__(self) -> None:
+        self.current: Pass | None = None  # the running one that yielded last
+        self.finished: Pass | None = None  # the last one to end, apart from looks at a first batch
+        self.just_finished = False  # whether nothing has been computed since
         self._running: list[Pass] = []
         self._micro_batches: dict[Pass, _MicroBatchLoop] = {}
-        self._backwards_since_end = 0
-
-    @property
-    def ticket(self) -> Ticket | None:
-        return None if self.current is None else self.current.ticket
 
     def begin_pass(self, new: Pass) -> None:
         self._running.append(new)
 
     def begin_turn(self, running: Pass) -> None:
-        self.current = running
+        self.current, self.just_finished = running, False
 
     def begin_micro_batch(self, running: Pass) -> None:
-        self.current = running
-        self._micro_batches[running] = _MicroBatchLoop()
-
-    def end_micro_batches(self, running: Pass, count: int) -> None:
-        only_read = running.awaits_backward and count > 1
+        assert running.ticket is not None
+        before = self._micro_batches.get(running) if running.ticket.micro_batch else None
+        read_ahead = before is not None and (before.read_ahead or before.expects_use)
         self._micro_batches[running] = _MicroBatchLoop(
-            running=False, stored_backwards=0 if only_read else None
+            expects_use=running.ticket.rows > 0, read_ahead=read_ahead
         )
+        self.current = running
+
+    def end_micro_batches(self, running: Pass) -> None:
+        if running in self._micro_batches:
+            self._micro_batches[running].running = False
+
+    def note_use(self) -> None:
+        self.just_finished = False
+        for micro_batches in self._micro_batches.values():
+            micro_batches.expects_use = False
 
     def end_turn(self, running: Pass) -> bool:
         """Returns whether the loop left this turn's micro-batches half-way."""
@@ -57,14 +58,11 @@ class Loops:
         if ended not in self._running:
             return
         self._running.remove(ended)
-        self.finished, self._backwards_since_end = ended, 0
-        # `batch = next(iter(loader))` ends its pass at once, and then uses the batch.
-        if ended.turn == 1 and not (ended.exhausted or ended.trained or self._running):
-            return
-        if self.current is None or not self.current.active:
-            # An iterator that was kept after a look at its first batch is no loop.
-            updates = self._progress.updates
-            loops = [other for other in self._running if other.is_loop or other.first_update == updates]
+        if ended.exhausted or ended.is_loop:
+            self.finished, self.just_finished = ended, True
+        if self.current is ended:
+            # An iterator that was kept after a look at its first batch is no loop, unless it is the only one.
+            loops = [other for other in self._running if other.is_loop] or self._running
             self.current = loops[-1] if loops else None
 
     def end_all(self) -> None:
@@ -73,34 +71,26 @@ class Loops:
         self._micro_batches.clear()
         self.current = self.finished = None
 
-    def take_window(self, inside_no_sync: bool) -> int:
-        """The number of the window that a backward pass adds to. Passes inside `no_sync` share the next's."""
-        micro_batches = None if self.current is None else self._micro_batches.get(self.current)
-        if micro_batches is None:
-            return 0
-        window = micro_batches.window
-        if inside_no_sync:
-            return window
-        if micro_batches.running:
-            micro_batches.window += 1
-        elif micro_batches.stored_backwards is not None:
-            micro_batches.stored_backwards += 1
-            if micro_batches.stored_backwards > 1:
-                raise AbreastError("backward ran on stored micro-batches; call it inside `for batch in step`")
-        return window
+    def window(self) -> int:
+        """The number of the window that the next backward pass adds to."""
+        micro_batches = self._current_micro_batches()
+        return micro_batches.window if micro_batches is not None and micro_batches.running else 0
 
-    def check_batch_known(self, weight_was_given: bool) -> None:
-        """Batches that were stored, as by `list` or `itertools.cycle`, have lost their sizes."""
-        finished = self.finished
-        if self.ticket is not None or finished is None:
-            return
-        if not (finished.had_fillers if weight_was_given else finished.had_uneven_shares):
-            return
-        self._backwards_since_end += 1
-        # One more backward after an epoch, or any number after a validation pass, is on other data.
-        if not self._progress.has_trained or (finished.trained and self._backwards_since_end > 1):
-            raise AbreastError(
-                "backward ran outside the loop over a loader whose shares differ in size, so its batch is "
-                "unknown; call run.backward inside the loop, and use `while True: yield from loader` "
-                "rather than list or itertools.cycle, or else pass weight= and use drop_last=True"
-            )
+    def next_window(self) -> None:
+        """After a backward pass outside `no_sync`. Those inside share the window of the next."""
+        if (micro_batches := self._current_micro_batches()) is not None:
+            micro_batches.window += 1
+
+    def is_late_micro_batch(self, attribution: Attribution) -> bool:
+        """Whether this backward is on a micro-batch whose loop, and with it the window, is over."""
+        micro_batches = self._current_micro_batches()
+        if micro_batches is None or micro_batches.running or not micro_batches.read_ahead:
+            return False
+        assert self.current is not None
+        micro_batches.late_backwards += 1
+        is_known = any(issued.ticket.micro_batch is not None for issued in attribution.known)
+        # One backward on all of them, joined, is sound.
+        return is_known or not self.current.awaits_backward or micro_batches.late_backwards > 1
+
+    def _current_micro_batches(self) -> _MicroBatchLoop | None:
+        return None if self.current is None else self._micro_batches.get(self.current)

@@ -5,13 +5,17 @@ from collections.abc import Mapping
 import torch
 
 from abreast.data.ticket import Ticket
+from abreast.step.weights import Weighing
 
 
 class Observer:
     """The owner of the update calls these on every worker. Override those that you need."""
 
-    def on_backward(self, ticket: Ticket | None, weight_was_given: bool) -> None:
-        """Before a backward pass of the loop's."""
+    def on_batch(self, ticket: Ticket, data: object) -> None:
+        """A prepared loader is about to yield it."""
+
+    def on_backward(self, loss: torch.Tensor | None, ticket: Ticket | None, weighing: Weighing) -> None:
+        """Before a backward pass of the loop's. The loss of a bare `loss.backward()` is out of reach."""
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are final."""

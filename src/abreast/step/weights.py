@@ -1,23 +1,64 @@
 """From a loss and its weight to a backward pass that counts for just that much."""
 
 import math
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 
 from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.data.ticket import Ticket
+from abreast.step import claims
+from abreast.step.batches import Attribution
+from abreast.step.claims import Claim, Topic
+from abreast.step.graph import LossReading, read_loss
 
 Weight = torch.Tensor | SupportsFloat
 
 
-def weight_of(ticket: Ticket | None, given: Weight | None) -> float:
-    """A filler has no weight, whatever is given."""
+class Weighing(NamedTuple):
+    """How much one loss counts."""
+
+    weight: float
+    own: float | None  # what was given, or read from the loss; a filler has this too
+    summed: bool
+    claims: list[Claim]
+
+
+def weigh(
+    loss: torch.Tensor | None, attribution: Attribution, given: Weight | None, summed: bool = False
+) -> Weighing:
+    """By the given weight, or else by the loss's own targets, or else by its batch. A filler has none.
+
+    `loss` is None where its graph is out of reach.
+    """
+    ticket, reading = attribution.ticket, LossReading()
+    own = None if given is None else as_number(given)
+    if own is None and not summed and loss is not None:
+        reading = read_loss(loss, None if ticket is None else ticket.length)
+        own, summed = reading.targets, reading.is_sum
+    if summed:
+        if own not in (None, 0, 1):
+            raise ValueError(
+                f'weight={given!r} does not go with reduction="sum"; leave it out, or give 0 to skip'
+            )
+        own = 1.0 if own is None else own
+
+    weights = [weight_of(issued.ticket, own) for issued in attribution.candidates]
+    weight = weights[-1] if weights else weight_of(None, own)
+    stated = claims.about_batch(attribution, weights) if own != 0 else []
+    if weight:
+        stated += [Claim(Topic.SUMMED, summed), *claims.about_counts(reading.counts, weight)]
+    if weight and reading.has_sum:
+        stated.append(Claim(Topic.SUM_AMONG_OTHERS, True))
+    return Weighing(weight, own, summed, stated)
+
+
+def weight_of(ticket: Ticket | None, own: float | None) -> float:
     if ticket is not None and ticket.is_filler:
         return 0.0
-    if given is not None:
-        return as_number(given)
+    if own is not None:
+        return own
     return 1.0 if ticket is None else float(ticket.rows)
 
 
@@ -35,10 +76,13 @@ def as_number(weight: Weight) -> float:
     return number
 
 
-def check_loss(loss: object, weight: float) -> None:
+def check_is_scalar(loss: object) -> None:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"has shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is {loss!r:.40}"
         raise ValueError(f"the loss {found}; give one tensor that is a mean, such as losses.mean()")
+
+
+def check_has_gradient(loss: torch.Tensor, weight: float) -> None:
     if weight and not loss.requires_grad:
         raise ValueError("the loss has no gradient; compute it outside no_grad, or skip it with weight=0")
 

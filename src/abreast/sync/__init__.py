@@ -2,7 +2,7 @@
 
 from abreast.sync.ddp import CommHookSync, DdpSync
 from abreast.sync.replicated import ReplicatedSync
-from abreast.sync.strategy import BackwardOwner, BackwardPlan, GradientSync, Reduction
+from abreast.sync.strategy import BackwardOwner, BackwardPlan, GradientSync, Objection, Reduction
 
 __all__ = [
     "BackwardOwner",
@@ -10,6 +10,7 @@ __all__ = [
     "CommHookSync",
     "DdpSync",
     "GradientSync",
+    "Objection",
     "Reduction",
     "ReplicatedSync",
 ]

@@ -203,13 +203,20 @@ class BucketedSync(GradientSync):
                     reduction = self._reduce(backward, plan)
                 else:
                     self._keep_unreduced(backward, plan)
-        finally:
-            self._owner.end_backward(reduction)
+        except BaseException:
+            self._owner.end_backward(None, raised=True)
+            raise
+        self._owner.end_backward(reduction, raised=False)
 
     def _reduce(self, backward: RunningBackward, plan: BackwardPlan) -> Reduction:
         self._collect(backward)
-        agreement = self._reducer.reduce(backward, plan)
-        self._after_reduction(backward, plan, agreement.total_weight)
+        try:
+            agreement = self._reducer.reduce(backward, plan, self._owner)
+        except BaseException:
+            backward.window_before = None
+            self._put_gradients_back(backward)
+            raise
+        self._after_reduction(backward, plan, agreement.divisor)
         return Reduction(agreement.source, agreement.report.dense, agreement.report.sparse)
 
     def _abort(self, backward: RunningBackward) -> None:
@@ -222,7 +229,7 @@ class BucketedSync(GradientSync):
             )
         self._put_gradients_back(backward)
         if backward.plan is not None:
-            self._owner.end_backward(None)
+            self._owner.end_backward(None, raised=True)
 
     def _pack(self, backward: RunningBackward, bucket: Bucket, indices: Iterable[int]) -> None:
         bucket.claim(backward.set_aside)
@@ -268,9 +275,7 @@ class BucketedSync(GradientSync):
         """After a pass that does not communicate."""
 
     @abc.abstractmethod
-    def _after_reduction(
-        self, backward: RunningBackward, plan: BackwardPlan, total_weight: float
-    ) -> None: ...
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: float) -> None: ...
 
     @abc.abstractmethod
     def _is_local(self, index: int) -> bool:

@@ -82,7 +82,7 @@ class DdpSync(BucketedSync):
     def _keep_unreduced(self, backward: RunningBackward, plan: BackwardPlan) -> None:
         self._has_unreduced = True
 
-    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, total_weight: float) -> None:
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: float) -> None:
         self._has_unreduced = False
 
     def _is_local(self, index: int) -> bool:

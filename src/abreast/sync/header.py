@@ -5,12 +5,14 @@ others' and only changes travel. What remains is the header: a few numbers, whic
 """
 
 import array
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from abreast.comm import Call, Op, WorkerGroup
-from abreast.errors import AbreastError, MismatchError
+from abreast.errors import MismatchError
+from abreast.sync.strategy import BackwardPlan
 
-_TURNS = 64  # turns are compared modulo this, which keeps their squares exact in float32
+_MODULUS = 64  # turns and steps are compared modulo this, which keeps their squares exact in float32
 
 
 class Report(NamedTuple):
@@ -23,12 +25,19 @@ class Report(NamedTuple):
     dropped: frozenset[int] = frozenset()  # reached only by backward passes of weight 0
     late: frozenset[int] = frozenset()  # more gradient came after their bucket had left
     need_bucket: frozenset[int] = frozenset()  # trainable, but in no bucket yet
+    summed: bool = False
+    claims: frozenset[Hashable] = frozenset()
 
 
 class Agreement(NamedTuple):
     total_weight: float
     report: Report  # the union over workers
     source: int  # the first worker with real data
+
+    @property
+    def divisor(self) -> float:
+        """Of the sum of weighted gradients; 0 if nothing had any weight."""
+        return 1.0 if self.report.summed else self.total_weight
 
 
 class Header:
@@ -41,33 +50,39 @@ class Header:
         self._union = Report()
         self._source = 0
 
-    def send(self, weight: float, turn: int | None, report: Report) -> Agreement:
+    def send(self, weight: float, plan: BackwardPlan, report: Report) -> Agreement:
         """Agree through a message of its own."""
         change = None if report == self._reports[self._group.rank] else report
-        everyone = self._group.all_gather_with_joined(self.call, (weight, turn, change))
-        if len({turn for _, turn, _ in everyone.values() if turn is not None}) > 1:
-            raise self._out_of_turn()
+        counts = None if plan.turn is None else (plan.turn, plan.steps)
+        everyone = self._group.all_gather_with_joined(self.call, (weight, counts, change))
+        active = [counts for _, counts, _ in everyone.values() if counts is not None]
+        self._check_in_step(len({turn for turn, _ in active}) <= 1, len({steps for _, steps in active}) <= 1)
         total = sum(weight for weight, _, _ in everyone.values())
         changes = {rank: change for rank, (_, _, change) in everyone.items() if change is not None}
         return self._agree(total, changes)
 
-    def write(self, tail: memoryview, weight: float, turn: int, report: Report) -> None:
+    def write(self, tail: memoryview, weight: float, plan: BackwardPlan, report: Report) -> None:
         """Agree through the tail of a bucket: write before it is summed, and `read` after."""
         self._group.watch.enter(self.call)
-        changed = report != self._reports[self._group.rank]
-        turn %= _TURNS
-        tail[:5] = array.array(tail.format, (weight, changed, self._group.stop.heard, turn, turn * turn))
+        # A sum of fractions would round otherwise here than in `send`, which a resumed run starts with.
+        needs_message = weight % 1 != 0 or report != self._reports[self._group.rank]
+        turn, steps = (plan.turn or 0) % _MODULUS, plan.steps % _MODULUS
+        numbers = (weight, needs_message, self._group.stop.heard, turn, turn * turn, steps, steps * steps)
+        tail[:7] = array.array(tail.format, numbers)
 
-    def read(self, tail: memoryview, report: Report) -> Agreement:
-        total, changed, stop, turns, squares = tail[:5]
-        if turns * turns != squares * self._group.size:  # equal only if all turns are
-            raise self._out_of_turn()
+    def read(self, tail: memoryview, weight: float, report: Report) -> Agreement:
+        total, needs_message, stop, turns, turns_squared, steps, steps_squared = tail[:7]
+        size = self._group.size  # the square of a sum is this times the sum of squares only if all are equal
+        self._check_in_step(turns * turns == turns_squared * size, steps * steps == steps_squared * size)
         if stop:
             self._group.stop.agreed = True
-        if not changed:
+        if not needs_message:
             return self._agree(total, {})
         call = Call(Op.AFTER_HEADER, "report", self.call.number)
-        return self._agree(total, self._group.all_gather_object(call, report))
+        change = None if report == self._reports[self._group.rank] else report
+        everyone = self._group.all_gather_object(call, (weight, change))
+        changes = {rank: change for rank, (_, change) in everyone.items() if change is not None}
+        return self._agree(sum(weight for weight, _ in everyone.values()), changes)
 
     def _agree(self, total: float, changes: dict[int, Report]) -> Agreement:
         if changes:
@@ -80,13 +95,21 @@ class Header:
                 dropped=frozenset().union(*(report.dropped for report in reports)),
                 late=frozenset().union(*(report.late for report in reports)),
                 need_bucket=frozenset().union(*(report.need_bucket for report in reports)),
+                summed=any(report.summed for report in reports),
+                claims=frozenset().union(*(report.claims for report in reports)),
             )
         return Agreement(total, self._union, self._source)
 
-    def _out_of_turn(self) -> AbreastError:
-        return self._group.watch.fail(
-            MismatchError(
-                "the workers ran backward in different turns of the loop, so one of them skipped it; "
-                "to skip a batch on one worker, call run.backward(loss, weight=0)"
-            )
+    def _check_in_step(self, same_turn: bool, same_steps: bool) -> None:
+        if same_turn and same_steps:
+            return
+        message = (
+            "the workers ran backward in different turns of the loop, so one of them skipped it; "
+            "to skip a batch on one worker, call run.backward(loss, weight=0)"
         )
+        if same_turn:
+            message = (
+                "optimizer.step() ran on some workers and not on others, which has parted their weights; "
+                "decide on a value that all have, such as run.mean(loss) or the norm of the gradients"
+            )
+        raise self._group.watch.fail(MismatchError(message))

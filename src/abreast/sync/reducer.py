@@ -11,7 +11,7 @@ from abreast.parameters import ParameterTable
 from abreast.sync.bucket import Bucket
 from abreast.sync.buckets import Buckets
 from abreast.sync.header import Agreement, Header, Report
-from abreast.sync.strategy import BackwardPlan
+from abreast.sync.strategy import BackwardOwner, BackwardPlan
 from abreast.sync.window import RunningBackward, Window, add_gradients
 
 
@@ -38,7 +38,7 @@ class Reducer:
             return self._buckets.last_wide_bucket
         return None
 
-    def reduce(self, backward: RunningBackward, plan: BackwardPlan) -> Agreement:
+    def reduce(self, backward: RunningBackward, plan: BackwardPlan, owner: BackwardOwner) -> Agreement:
         window, buckets, own = backward.window, self._buckets, self._report(backward, plan)
         agreement = self._agree(backward, plan, own)
         union = agreement.report
@@ -49,18 +49,20 @@ class Reducer:
         if backward.header_bucket is None or union.need_bucket:
             self._launch_rest(backward, union)
             buckets.finish(union.dense)
-        self._write_means(backward, agreement, late)
         self._expect_again(union)
+        if union.claims:
+            owner.check_claims(union.claims)
+        self._write_means(backward, agreement, late)
         return agreement
 
     def _agree(self, backward: RunningBackward, plan: BackwardPlan, own: Report) -> Agreement:
         weight, bucket = backward.window.weight, backward.header_bucket
         if bucket is None:
-            return self.header.send(weight, plan.turn, own)
-        self.header.write(bucket.tail, weight, plan.turn or 0, own)
+            return self.header.send(weight, plan, own)
+        self.header.write(bucket.tail, weight, plan, own)
         self._buckets.launch_all(backward)
         self._buckets.wait()
-        return self.header.read(bucket.tail, own)
+        return self.header.read(bucket.tail, weight, own)
 
     def _launch_rest(self, backward: RunningBackward, union: Report) -> None:
         self._buckets.launch_used(backward, union.dense)
@@ -73,7 +75,10 @@ class Reducer:
         window, bucket_of = backward.window, self._buckets.of
         has_weight = window.weight > 0 and plan.turn is not None
         if not (window.outside_buckets or window.dropped):
-            return Report(has_weight, tuple(backward.fill_order), frozenset(window.in_buckets))
+            dense = frozenset(window.in_buckets)
+            return Report(
+                has_weight, tuple(backward.fill_order), dense, summed=window.summed, claims=window.claims
+            )
         sparse = frozenset(index for index, tensor in window.outside_buckets.items() if tensor.is_sparse)
         unpacked = window.outside_buckets.keys() - sparse
         need_bucket: set[int] = set()
@@ -88,6 +93,8 @@ class Reducer:
             dropped=frozenset(() if window.weight else window.dropped),
             late=frozenset(index for index in unpacked if index in bucket_of and bucket_of[index].launched),
             need_bucket=frozenset(need_bucket - bucket_of.keys() - sparse),
+            summed=window.summed,
+            claims=window.claims,
         )
 
     def _write_means(
@@ -100,10 +107,10 @@ class Reducer:
             self._parameters,
             agreement.report,
         )
-        correction = window.divisor / agreement.total_weight if agreement.total_weight else 0.0
+        correction = window.divisor / agreement.divisor if agreement.divisor else 0.0
         buckets.scale_launched(self._bucket_correction(correction))
         others = self._sum_outside_buckets(window, union, late)
-        if not agreement.total_weight:
+        if not agreement.divisor:
             # Plain PyTorch gives zeros for a batch with no targets, and optimizers do step on them.
             for index in union.dense | union.dropped:
                 parameters[index].grad = torch.zeros_like(parameters[index])

@@ -4,16 +4,21 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.compression import Compressor
 from abreast.parameters import ParameterTable
 from abreast.sync.bucketed import BucketedSync
 from abreast.sync.buckets import Buckets, choose_sizes
 from abreast.sync.reducer import Reducer
-from abreast.sync.strategy import BackwardOwner, BackwardPlan
+from abreast.sync.strategy import BackwardOwner, BackwardPlan, Objection
 from abreast.sync.window import RunningBackward, Window
 
 _ALIGNMENT = 16  # elements, as in the sharded optimizer's slices
+_HALF_ADDED = Objection(
+    "a backward pass raised when a part of its gradients had been added to those of earlier micro-batches; "
+    "after catching such an error, call zero_grad and start the update again on all workers"
+)
 
 
 class ReplicatedSync(BucketedSync):
@@ -36,6 +41,7 @@ class ReplicatedSync(BucketedSync):
         super().__init__(owner, group, parameters, buckets, Reducer(group, buckets, parameters, None))
         self._windows: dict[int, Window] = {}
         self._partial_sums: dict[int, torch.Tensor] = {}  # those of window 0 that are shown
+        self._shown: dict[int, tuple[torch.Tensor, int]] = {}  # `.grad` and its version, in open windows
         self._has_float16 = False
 
     @property
@@ -49,11 +55,11 @@ class ReplicatedSync(BucketedSync):
     def discard_windows(self) -> None:
         for index in filter(self._is_local, self._partial_sums):
             self._tensors[index].grad = None
-        self._windows, self._partial_sums = {}, {}
+        self._windows, self._partial_sums, self._shown = {}, {}, {}
 
     def _set_gradients_aside(self, backward: RunningBackward) -> None:
         """Clear `.grad`, so that autograd leaves just this pass's gradients there."""
-        if self._partial_sums:
+        if self._shown:
             self._forget_zeroed()
         for index, parameter in enumerate(self._tensors):
             if (gradient := parameter.grad) is not None:
@@ -62,21 +68,41 @@ class ReplicatedSync(BucketedSync):
                     backward.set_aside[index] = gradient
 
     def _forget_zeroed(self) -> None:
-        for index in [index for index in self._partial_sums if not self._is_local(index)]:
-            del self._partial_sums[index]
-            self._windows[0].forget(index)
-        if not self._partial_sums:
-            del self._windows[0]
+        for index, (shown, version) in list(self._shown.items()):
+            gradient = self._tensors[index].grad
+            if gradient is shown and (_torch.version(shown) == version or shown.to_dense().any()):
+                continue
+            if gradient is shown and index in self._partial_sums:
+                self._tensors[index].grad = torch.zeros_like(shown)  # it must not share the window's memory
+            del self._shown[index]
+            self._partial_sums.pop(index, None)
+            for window in self._windows.values():
+                window.forget(index)
+        if not self._shown:
+            self._windows = {}
 
     def _put_gradients_back(self, backward: RunningBackward) -> None:
-        if backward.plan is not None:
-            self._windows, self._partial_sums = {}, {}
+        """A pass that raised is left out of its window, unless some of it has been added already."""
+        plan, window = backward.plan, backward.window
+        if plan is not None and backward.window_before is not None:
+            window.weight, window.claims = backward.window_before
+            if any(bucket.claimed for bucket in self._buckets.all):
+                window.claims |= {_HALF_ADDED}
+            self._windows[plan.window] = window
+        elif plan is not None and plan.window == 0:
+            self._partial_sums = {}
         for index, parameter in enumerate(self._tensors):
             parameter.grad = backward.set_aside.get(index, self._partial_sums.get(index))
+        self._note_shown()
 
     def _choose_window(self, backward: RunningBackward, plan: BackwardPlan) -> None:
-        window = backward.window = self._windows.pop(plan.window, backward.window)
+        if plan.window in self._windows:
+            backward.window = self._windows.pop(plan.window)
+            backward.window_before = (backward.window.weight, backward.window.claims)
+        window = backward.window
         window.weight += plan.weight
+        window.claims |= plan.claims
+        window.summed |= plan.summed and plan.weight > 0
         window.set_divisor(self._choose_divisor(window, plan), self._buckets.views)
         backward.scale = plan.factor / window.divisor
         backward.packs = bool(backward.scale) and (plan.communicates or plan.window == 0)
@@ -84,14 +110,18 @@ class ReplicatedSync(BucketedSync):
 
     def _choose_divisor(self, window: Window, plan: BackwardPlan) -> float:
         """float16 would overflow or vanish under a wrong divisor, and a compressor keeps residuals."""
+        own = 1.0 if window.summed else window.weight or 1.0
         needs_true_size = self._has_float16 or self.compressor is not None
         if plan.communicates and self._group.size == 1:
-            return window.weight or 1.0
+            return own
         if plan.communicates and needs_true_size:
-            weights = self._group.all_gather_with_joined(Call(Op.TOTAL_WEIGHT), window.weight)
-            return sum(weights.values()) or 1.0
+            call = Call(Op.TOTAL_WEIGHT)
+            everyone = self._group.all_gather_with_joined(call, (window.weight, window.summed)).values()
+            if any(summed for _, summed in everyone):
+                return 1.0
+            return sum(weight for weight, _ in everyone) or 1.0
         if self._has_float16:
-            return window.weight or 1.0
+            return own
         return self._expected_total
 
     def _keep_unreduced(self, backward: RunningBackward, plan: BackwardPlan) -> None:
@@ -102,15 +132,24 @@ class ReplicatedSync(BucketedSync):
             self._partial_sums = {index: t for index, t in sums.items() if index not in backward.set_aside}
         self._show(backward)
 
-    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, total_weight: float) -> None:
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: float) -> None:
         if plan.window == 0:
             self._partial_sums = {}
         self._show(backward)
-        self._expected_total = total_weight or self._expected_total
+        self._expected_total = divisor or self._expected_total
 
     def _show(self, backward: RunningBackward) -> None:
         for index, gradient in (self._partial_sums | backward.set_aside).items():
             self._tensors[index].grad = gradient
+        self._note_shown()
+
+    def _note_shown(self) -> None:
+        """Of the parameters that open windows have reached."""
+        self._shown = {}
+        for window in self._windows.values():
+            for index in window.in_buckets | window.outside_buckets.keys():
+                if (gradient := self._tensors[index].grad) is not None:
+                    self._shown[index] = (gradient, _torch.version(gradient))
 
     def _is_local(self, index: int) -> bool:
         return index in self._partial_sums and self._tensors[index].grad is self._partial_sums[index]

@@ -1,7 +1,7 @@
 """The interface between the owner of an update and a way of synchronising gradients."""
 
 import abc
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,6 +19,15 @@ class BackwardPlan(NamedTuple):
     communicates: bool = True  # whether its window is reduced when it ends
     window: int = 0  # the k-th backward on one micro-batch pools with the k-th on the others
     turn: int | None = 0  # of the loop, which all workers must be in; None on one that has joined
+    steps: int = 0  # of optimizers so far, on which they must agree too
+    summed: bool = False  # whether its window gives Σ weight · ∇loss, undivided
+    claims: frozenset[Hashable] = frozenset()  # the owner's; they are pooled for `check_claims`
+
+
+class Objection(NamedTuple):
+    """A claim that makes the reduction of its window an error, on all workers."""
+
+    message: str
 
 
 class Reduction(NamedTuple):
@@ -35,7 +44,10 @@ class BackwardOwner(Protocol):
     def plan_bare_backward(self) -> BackwardPlan:
         """The user has called `loss.backward()`, and its first gradient has just arrived."""
 
-    def end_backward(self, reduction: Reduction | None) -> None:
+    def check_claims(self, claims: frozenset[Hashable]) -> None:
+        """Those of all backward passes in a window, on all workers. Raising leaves `.grad` as it was."""
+
+    def end_backward(self, reduction: Reduction | None, raised: bool) -> None:
         """A planned pass is over. There is no reduction if it did not communicate, or if it raised."""
 
 

@@ -1,6 +1,6 @@
 """What one worker has accumulated since the last reduction, and the backward pass that adds to it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +22,8 @@ class Window:
 
     weight: float = 0.0
     divisor: float = 1.0
+    summed: bool = False
+    claims: frozenset[Hashable] = frozenset()
     in_buckets: set[int] = field(default_factory=set)
     outside_buckets: dict[int, torch.Tensor] = field(default_factory=dict)
     dropped: set[int] = field(default_factory=set)  # dense gradients that had no weight
@@ -54,6 +56,7 @@ class RunningBackward:
     set_aside: dict[int, torch.Tensor] = field(default_factory=dict)  # `.grad` before the pass
     plan: BackwardPlan | None = None  # None until a gradient is accumulated: it may be `autograd.grad`
     window: Window = field(default_factory=Window)
+    window_before: tuple[float, frozenset[Hashable]] | None = None  # its weight and claims, if it was open
     scale: float = 0.0  # from autograd's gradients to those of the window
     packs: bool = False  # whether gradients go straight into the buckets
     launches: bool = False  # whether a bucket leaves as soon as it is full

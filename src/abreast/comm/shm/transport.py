@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from abreast.comm.shm import forks
 from abreast.comm.shm.links import Links
 from abreast.comm.transport import Handle, Transport, as_bytes, done
 from abreast.errors import AbreastError, MismatchError
@@ -65,8 +66,14 @@ class SharedTransport(Transport):
         self._keys = itertools.count(0, _KEYS)
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return self._empty(numel, dtype, private_in_forks=False)
+
+    def empty_for_weights(self, numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return self._empty(numel, dtype, private_in_forks=True)
+
+    def _empty(self, numel: int, dtype: torch.dtype, private_in_forks: bool) -> torch.Tensor:
         name = len(self._names)
-        region = self._create(name, numel * dtype.itemsize)
+        region = self._create(name, numel * dtype.itemsize, private_in_forks)
         self._names[region.data_ptr()] = name
         self.all_gather_bytes(b"")  # Linux limits the descriptors under way, so let these arrive
         return region.view(dtype)[:numel]
@@ -113,7 +120,7 @@ class SharedTransport(Transport):
             self._map(*self._links.shared_files.popleft())
         return messages
 
-    def _create(self, name: int, nbytes: int) -> torch.Tensor:
+    def _create(self, name: int, nbytes: int, private_in_forks: bool = False) -> torch.Tensor:
         nbytes = _aligned(max(nbytes, 1))
         descriptor = os.memfd_create("abreast")
         try:
@@ -127,7 +134,9 @@ class SharedTransport(Transport):
             ) from error
         message = struct.pack("<qq", name, nbytes)
         self._links.share(descriptor, message)
-        self._map(self.rank, message, descriptor)
+        self._map(self.rank, message, os.dup(descriptor) if private_in_forks else descriptor)
+        if private_in_forks:
+            forks.keep_private(self._regions[self.rank, name], descriptor)
         return self._regions[self.rank, name]
 
     def _map(self, owner: int, message: bytes, descriptor: int) -> None:

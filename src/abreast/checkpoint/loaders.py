@@ -1,0 +1,83 @@
+"""The loaders' places and the seeds, in a checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from abreast import rng
+from abreast.checkpoint.checks import copied
+from abreast.checkpoint.snapshot import State
+from abreast.comm import WorkerGroup
+from abreast.data.loading import Loading, SavedLoader
+from abreast.data.position import History, Position
+from abreast.data.source import Place
+
+
+def collect_seeds(loading: Loading) -> State:
+    rest = dataclasses.asdict(loading.seeds) | {"looks": loading.looks.since_backward}
+    return {"seed": rest.pop("number"), "seeds": rest}
+
+
+def collect(loading: Loading, positions: Sequence[Position], schedulers: Sequence[object]) -> list[State]:
+    """This worker's."""
+    scheduled_epochs = {getattr(scheduler, "last_epoch", None) for scheduler in schedulers}
+    saved, inside_a_pass = [], False
+    for position in positions:
+        place = position.place(scheduled_epochs)
+        inside_a_pass |= place.draws is not None
+        state = {
+            "epoch": place.epoch,
+            "position": place.position,
+            "turn": place.turn,
+            "source": place.source,
+            "stream": place.random,
+            "draws": place.draws,
+            "history": dataclasses.asdict(position.history),
+        }
+        saved.append({"signature": position.source.signature(), "state": state})
+    loading.looks.note_save(inside_a_pass)
+    return saved
+
+
+def restore(loading: Loading, positions: Sequence[Position], saved: State, workers: WorkerGroup) -> None:
+    seeds, same_workers = loading.seeds, len(saved["workers"]) == workers.size
+    rest = saved.get("seeds", {"common": saved["seed"], "num_loaders": len(positions), "is_legacy": True})
+    seeds.number = saved["seed"]  # the data order depends on it
+    seeds.common, seeds.num_loaders, seeds.is_legacy = rest["common"], rest["num_loaders"], rest["is_legacy"]
+    seeds.followed = rest.get("followed")
+
+    own = saved["workers"][workers.rank if same_workers else 0]
+    loaders = []
+    for number, entry in enumerate(own["loaders"]):
+        everyone = [worker["loaders"][number]["state"] for worker in saved["workers"]]
+        loaders.append(_read(entry, everyone, saved, same_workers))
+    for position, loader in zip(positions, loaders, strict=False):
+        position.restore(loader.place, loader.history)
+    loading.unclaimed = [
+        loader
+        for loader in loaders[len(positions) :]
+        if loader.place.draws is not None and (same_workers or loader.signature["split"] != "none")
+    ]
+    rng.set_state(copied(own["random"]), workers.device)
+    loading.looks.note_load(any(loader.place.draws is not None for loader in loaders), rest.get("looks", []))
+
+
+def _read(entry: State, everyone: list[State], saved: State, same_workers: bool) -> SavedLoader:
+    state = entry["state"]
+    # On another number of workers the loop's generators start afresh, and stay distinct.
+    random = state["stream"] if same_workers else None
+    if entry["signature"]["split"] != "none":
+        # A worker that skipped its last batch, and reads ahead, may have counted one too many.
+        state = min([state, *everyone], key=lambda other: (other["epoch"], other["position"]))
+    state, random = copied((state, random))
+    if "history" in state:
+        place = Place(
+            state["epoch"], state["position"], state["turn"], state["source"], random, state["draws"]
+        )
+        return SavedLoader(entry["signature"], place, History(**state["history"]))
+    # A legacy checkpoint has neither turns nor draws, which all came from the seed.
+    per_turn = saved["data_workers"] if entry["signature"]["split"] == "batches" else 1
+    draws = {"seed": saved["seed"]} if state["source"]["trace"] else None
+    place = Place(
+        state["epoch"], state["position"], -(-state["position"] // per_turn), state["source"], random, draws
+    )
+    return SavedLoader(entry["signature"], place, History(0))

@@ -1,0 +1,104 @@
+"""Why a script's gradients differ between 1 worker and several, judged from each run's `Evidence`."""
+
+import math
+from typing import Any
+
+import torch
+
+from abreast.cli.evidence import sample
+
+Record = dict[str, Any]  # of one optimizer step in one run
+
+
+def gradient_cause(one: Record, many: Record, facts: set[str], tolerance: float) -> str:
+    """The inputs are tried first, then the model, then the loss, and last the backward pass."""
+
+    def agree(first: float, second: float) -> bool:
+        return math.isclose(first, second, rel_tol=tolerance / 10)
+
+    if _total(one, "samples") != _total(many, "samples"):
+        return (
+            "a global batch that depends on the number of workers. Give the loader the global batch size, "
+            'with no DistributedSampler, and split="samples".'
+        )
+    if not math.isclose(_total(one, "data"), _total(many, "data"), rel_tol=1e-7):
+        return (
+            "data that differs: random augmentation, whose draws differ by worker, data that is made with "
+            "no seed, or a collate function that mixes the samples of a batch."
+        )
+    if "dropout" in facts:
+        return "dropout, whose masks differ by worker. That is harmless; check the rest with --no-dropout."
+    if "random" in facts:
+        return "random draws inside the loop, such as noise or hand-made dropout, which differ by worker."
+    if cause := _batch_norm_cause(one, many, facts):
+        return cause
+
+    ours, theirs = _losses(one), _losses(many)
+    if any(value is None for value, _, _ in ours + theirs):
+        if _is_mix_of_own_gradients(one, many):
+            return (
+                "a bare loss.backward(), which takes every loss for a mean over samples. Call "
+                "run.backward(loss), with weight= or reduction= if the loss is made by hand."
+            )
+        return f"{_COUPLED} It may also be a gradient hook; with run.backward(loss), verify can tell."
+    if agree(_pooled(ours), _pooled(theirs)):
+        return (
+            "a hook or a backward function that changes each worker's own gradient, since the losses agree. "
+            "Change .grad after run.backward."
+        )
+    if agree(sum(value for value, _, _ in ours), sum(value for value, _, _ in theirs)):
+        return 'a loss that is a sum over the samples. Call run.backward(loss, reduction="sum").'
+    if _is_mix_of_own_gradients(one, many):
+        return (
+            "a loss whose weight is missing or wrong. If it is a mean over tokens, or over anything but the "
+            "batch's samples, pass run.backward(loss, weight=their_number)."
+        )
+    return f"{_COUPLED} Or its terms are means over different items; call run.backward once for each."
+
+
+_COUPLED = (
+    "a loss or a model that couples the samples of a batch, as a contrastive loss, a batch's own "
+    "statistics or attention to its padding do. No weight can cure that."
+)
+
+
+def _batch_norm_cause(one: Record, many: Record, facts: set[str]) -> str | None:
+    mode = one["evidence"][0]["batch_norm"]
+    if mode == "evaluation":
+        return "BatchNorm with no running statistics, in evaluation mode, where it sees one worker's share."
+    if mode and "local batch norm" in facts:
+        return "sync_batch_norm=False, with which BatchNorm sees one worker's share."
+    if mode and any(worker["micro_batches"] for worker in one["evidence"] + many["evidence"]):
+        return "BatchNorm under micro-batches, whose statistics depend on how the batch is cut."
+    return None
+
+
+def _total(record: Record, key: str) -> float:
+    return sum(worker[key] for worker in record["evidence"] if worker["has_own_data"])
+
+
+def _losses(record: Record) -> list[tuple[Any, float, bool]]:
+    return [loss for worker in record["evidence"] for loss in worker["losses"]]
+
+
+def _pooled(losses: list[tuple[float, float, bool]]) -> float:
+    means = [(value, weight) for value, weight, summed in losses if not summed]
+    total = sum(value for value, _, summed in losses if summed)
+    return total + sum(value * weight for value, weight in means) / (sum(weight for _, weight in means) or 1)
+
+
+def _is_mix_of_own_gradients(one: Record, many: Record) -> bool:
+    """Whether other weights for the workers' own gradients would have given the one worker's."""
+    wanted = {name: sample(gradient) for name, gradient in one["gradients"].items()}
+
+    def joined(parts: dict[str, torch.Tensor]) -> torch.Tensor:
+        return torch.cat([parts.get(name, torch.zeros_like(like)) for name, like in wanted.items()])
+
+    own = [joined(parts) for worker in many["evidence"] for parts in worker["gradients"]] if wanted else []
+    own = [vector for vector in own if vector.isfinite().all()]
+    if not own:
+        return False
+    target, columns = joined(wanted), torch.stack(own, 1)
+    reached = joined({name: sample(gradient) for name, gradient in many["gradients"].items()})
+    best = columns @ torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
+    return bool((best - target).norm() < 0.1 * (reached - target).norm())

@@ -1,0 +1,98 @@
+"""What `abreast verify` notes between two optimizer steps, to tell why their gradients differ."""
+
+import functools
+from typing import Any
+
+import torch
+
+from abreast import _torch, rng
+from abreast.comm import pickling
+from abreast.data.ticket import Ticket
+from abreast.nested import tensors_in
+from abreast.registry import Registry, items
+from abreast.step.weights import Weighing
+
+_SAMPLED = 512  # elements of each gradient
+
+
+def sample(gradient: torch.Tensor) -> torch.Tensor:
+    flat = gradient.detach().to_dense().flatten()
+    return flat[:: max(len(flat) // _SAMPLED, 1)].real.to("cpu", torch.float64, copy=True)
+
+
+class Evidence:
+    """One worker's."""
+
+    def __init__(self, registry: Registry, device: torch.device) -> None:
+        self.has_drawn = False
+        self._registry = registry
+        self._device = device
+        self._hooked: set[str] = set()
+        self._random: tuple[int, bytes] | None = None  # torch's seed, which tells passes apart, and the state
+        self._begin()
+
+    def take(self) -> dict[str, Any]:
+        """All since it was last taken."""
+        taken = {
+            "samples": self._samples,
+            "data": self._data,
+            "losses": self._losses,
+            "gradients": self._gradients,
+            "micro_batches": self._in_micro_batches,
+            "batch_norm": self._uses_batch_statistics(),
+        }
+        self._begin()
+        return taken
+
+    def note_batch(self, ticket: Ticket, data: object) -> None:
+        self.watch()
+        if data is None or ticket.is_filler:
+            return
+        self._samples += ticket.rows
+        self._data += sum(_checksum(tensor, ticket.length) for tensor in tensors_in(data))
+
+    def note_backward(self, loss: torch.Tensor | None, ticket: Ticket | None, weighing: Weighing) -> None:
+        before = self._random
+        self.watch()
+        if before is not None and self._random is not None and before[0] == self._random[0]:
+            self.has_drawn |= ticket is not None and before != self._random
+        self._in_micro_batches |= ticket is not None and not ticket.ends_turn
+        if weighing.weight:
+            self._losses.append((None if loss is None else loss.item(), weighing.weight, weighing.summed))
+
+    def watch(self) -> None:
+        """Look out, from here on, for draws and for this worker's own gradients."""
+        self._random = (torch.initial_seed(), pickling.encode(rng.get_state(self._device)))
+        for name, parameter in self._registry.parameters.by_name().items():
+            if parameter.requires_grad and name not in self._hooked:
+                self._hooked.add(name)
+                parameter.register_hook(functools.partial(self._note_gradient, name))
+
+    def _begin(self) -> None:
+        self._samples, self._data, self._in_micro_batches = 0, 0.0, False
+        self._losses: list[tuple[float | None, float, bool]] = []
+        self._gradients: list[dict[str, torch.Tensor]] = []  # of each backward pass
+
+    def _note_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        if not self._gradients or name in self._gradients[-1]:
+            self._gradients.append({})
+        self._gradients[-1][name] = sample(gradient)
+
+    def _uses_batch_statistics(self) -> str | None:
+        """The mode in which a BatchNorm layer does."""
+        for model in items(self._registry.models):
+            for module in model.modules():
+                if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
+                    return "training" if module.training else "evaluation"
+        return None
+
+
+def _checksum(tensor: torch.Tensor, rows: int) -> float:
+    """It adds up over shares, and leaves out what depends on their width, such as padding and offsets."""
+    if tensor.is_floating_point():
+        return float(tensor.detach().to_dense().cpu().double().nan_to_num(0, 0, 0).abs().sum())
+    if tensor.ndim > 1 and len(tensor) == rows and tensor.numel() and not tensor.is_sparse:
+        return float(tensor.flatten(1).abs().amax(1).sum()) if tensor.dtype != torch.bool else 0.0
+    return 0.0

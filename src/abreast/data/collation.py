@@ -1,0 +1,83 @@
+"""Collating a share, with a collate function that may drop samples."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from abreast.data.plan import Piece
+from abreast.data.turn import Batch
+from abreast.nested import leaves
+
+Collate = Callable[[Any], Any]
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def collate_piece(collate: Collate, piece: Piece, samples: Any, neighbours: Iterable[Any]) -> Batch:
+    """`neighbours` are the samples of the global batch. They are read only if all of the piece's are
+    dropped, to make a filler of one that is not."""
+    size = len(piece.items)
+    if collate is default_collate or not isinstance(samples, list) or len(samples) != size:
+        return Batch(collate(samples), size, piece.num_real, piece.filler)
+    try:
+        data = collate(samples)
+    except Exception:  # most collate functions raise when nothing is left
+        filler = _find_filler(collate, neighbours, beside=samples)
+        if filler is None:
+            raise
+        return filler
+    kept = count_kept(samples, data)
+    if not kept and (filler := _find_filler(collate, neighbours, beside=[])):
+        return filler
+    return Batch(data, kept, min(piece.num_real, kept), piece.filler)
+
+
+def _find_filler(collate: Collate, neighbours: Iterable[Any], beside: list[Any]) -> Batch | None:
+    """A batch of one neighbour. If `beside` it some samples still raise or count, they were not dropped."""
+    for neighbour in neighbours:
+        samples = [*beside, neighbour]
+        try:
+            data = collate(samples)
+        except Exception:  # this one is dropped too, or the caller's error is a true one and is raised there
+            continue
+        if (kept := count_kept(samples, data)) > 1:
+            return None
+        if kept:
+            return Batch(data, 1, 0, filler=True)
+    return None
+
+
+def count_kept(samples: Sequence[Any], batch: object) -> int:
+    """How many of the samples are in the batch. It is all of them, unless the batch shows otherwise:
+    many layouts, such as a time-major or a packed one, are short along their first axis too."""
+    count = len(samples)
+    fields = leaves(batch)
+    if batch is None or not fields:
+        return 0
+    arrays = [field for field in fields if isinstance(field, _ARRAYS) and field.ndim]
+    present = [sample for sample in samples if sample is not None]
+    if arrays and len(arrays[0]) < len(present) and _is_stack_of_samples(arrays, present):
+        return len(arrays[0])
+    refilled = bool(arrays) and len(arrays[0]) == count and _is_stack_of_samples(arrays, present)
+    return count if refilled else len(present)
+
+
+def _is_stack_of_samples(arrays: list[Any], samples: Sequence[Any]) -> bool:
+    first = arrays[0]
+    if not len(first):
+        return True
+    if len(first) != len(samples) and any(len(array) == len(samples) for array in arrays):
+        return False
+    parts = [leaf for sample in samples for leaf in leaves(sample) if isinstance(leaf, _ARRAYS)]
+    shapes = {tuple(part.shape) for part in parts}
+    if first.ndim > 1 and tuple(first.shape) in shapes:
+        return False  # it is one sample's own, in a list of samples
+    if any(array.ndim == 1 for array in arrays) and all(len(array) == len(first) for array in arrays):
+        return True  # there is a label for each row
+    if tuple(first.shape[1:]) in shapes:
+        return True
+    is_time_major = first.ndim > 1 and first.shape[1] == len(samples)
+    is_packed = len(first) == 1
+    return not (is_time_major or is_packed) and (not shapes or first.ndim - 1 in map(len, shapes))

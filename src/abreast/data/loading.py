@@ -1,0 +1,40 @@
+"""What the loaders of one run have in common."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from abreast.data.looks import Looks
+from abreast.data.position import History, Position
+from abreast.data.randomness import RandomScopes
+from abreast.data.seeds import Seeds
+from abreast.data.source import Place, Source
+from abreast.progress import Progress
+
+
+class SavedLoader(NamedTuple):
+    signature: Mapping[str, object]
+    place: Place
+    history: History
+
+
+class Loading:
+    def __init__(self, seed: int | None, device: torch.device) -> None:
+        self.progress = Progress()
+        self.seeds = Seeds(seed)
+        self.scopes = RandomScopes(device)
+        self.looks = Looks(self.seeds, self.scopes, self.progress)
+        self.unclaimed: list[SavedLoader] = []  # saved inside a pass, and not yet prepared by this script
+
+    def open_position(self, source: Source) -> Position:
+        """A loader that is made after `load`, as one for each epoch is, takes up where its like stood."""
+        saved = next((saved for saved in self.unclaimed if saved.signature == source.signature()), None)
+        if not self.seeds.num_loaders:
+            self.seeds.agree(source.group)
+        number = self.seeds.number_next_loader() if saved is None else saved.history.number
+        position = Position(source, number, self.progress, self.scopes, self.looks)
+        if saved is not None:
+            self.unclaimed = [other for other in self.unclaimed if other is not saved]
+            position.restore(saved.place, saved.history)
+        return position

@@ -1,0 +1,152 @@
+"""Where the randomness of each pass comes from: a number, or torch's global generator."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from abreast import rng
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.data.randomness import RandomScopes
+
+_CPU_GENERATORS = ("python", "numpy", "torch")
+
+
+@dataclass
+class Seeds:
+    """Shared by the loaders of a run. A checkpoint's replace the run's, so that it continues as it began."""
+
+    number: int | None  # None follows torch's global generator
+    common: int = 0  # the same on all workers, for draws that must be
+    num_loaders: int = 0  # prepared so far, also before a resume
+    # In runs that began before loaders had numbers, all loaders draw alike, batches are augmented from
+    # the loop's generators, and no draws are shared.
+    is_legacy: bool = False
+    # Which of Python's and NumPy's generators were seeded with torch's, and so are followed too. The others
+    # take their numbers from torch's. It is found out at the first order that could draw from them.
+    followed: list[str] | None = None
+
+    def agree(self, group: WorkerGroup) -> None:
+        own = self.number if self.number is not None else rng.seed_of(torch.get_rng_state()) or 0
+        self.common = group.all_gather_object(Call(Op.PREPARE, "seed"), own, everyone=True)[0]
+
+    def number_next_loader(self) -> int:
+        self.num_loaders += 1
+        return 0 if self.is_legacy else self.num_loaders - 1
+
+
+class Draws:
+    """The randomness of one pass. Its `state_dict` is enough to draw the same pass again.
+
+    With a `start`, the order is drawn from that state of the global generators, as in plain PyTorch.
+    """
+
+    def __init__(self, seed: int, start: rng.State | None = None, takes_base_seed: bool = False) -> None:
+        self.seed = seed
+        self.start = start
+        self.takes_base_seed = takes_base_seed  # whether a DataLoader's first draw is still to be made
+        self.after_first_batch: rng.State | None = start
+        self._generators: rng.Generators | None = None
+
+    def order_generators(self, seed: int, resumed: rng.State | None = None) -> rng.Generators:
+        """What a sampler or a stream draws from. `seed` counts only where there is no state to start at."""
+        self._generators = rng.Generators(seed, resumed or self.start)
+        return self._generators
+
+    def note_first_batch(self) -> None:
+        if self.start is not None and self._generators is not None:
+            self.after_first_batch = self._generators.state
+
+    def drawn_since_first_batch(self) -> rng.State:
+        """The states of the generators from which the order has drawn more since."""
+        now = self._generators and self._generators.state
+        return {} if not now or self.after_first_batch is None else _changed(self.after_first_batch, now)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "start": self.start, "takes_base_seed": self.takes_base_seed}
+
+
+class Drawer:
+    """Makes the `Draws` of one loader's passes, and moves the outer generators as plain PyTorch would."""
+
+    def __init__(self, seeds: Seeds, scopes: RandomScopes, group: WorkerGroup) -> None:
+        self.seeds = seeds
+        self._scopes = scopes
+        self._group = group
+        self._early: tuple[torch.Tensor, torch.Tensor] | None = None  # torch's state around an early draw
+        self._in_step: set[str] = set(_CPU_GENERATORS)  # those that stood where worker 0's did
+
+    def take_base_seed_early(self) -> None:
+        """A DataLoader draws in `iter`, and again in the first `next`. Under `zip`, others come between."""
+        before = self._scopes.outer_state()["torch"]
+        if self.seeds.number is None and rng.seed_of(before) is not None:
+            self._early = (before, self._take_base_seed(before))
+
+    def begin(
+        self, variant: tuple[int, int], takes_base_seed: bool, needs_order: bool, uses_torch_alone: bool
+    ) -> Draws:
+        """`variant` tells this loader and pass from others with the same epoch; the first is (0, 0).
+
+        With `needs_order`, every worker must call it, and worker 0's generators count for all.
+        """
+        early, self._early = self._early, None
+        if self.seeds.number is not None:
+            return _numbered(self.seeds.number, variant)
+        outer = self._scopes.outer_state()
+        own = {name: outer[name] for name in _CPU_GENERATORS}
+        if early is not None and torch.equal(early[1], own["torch"]):
+            own["torch"] = early[0]  # nothing came between, so the sampler may go first, as in torch
+            self._scopes.update_outer({"torch": early[0]})
+        elif early is not None and not torch.equal(early[0], own["torch"]):
+            takes_base_seed = False
+        start = own
+        if needs_order:
+            offer = (own, takes_base_seed) if self._group.rank == 0 else None
+            first = self._group.all_gather_object(Call(Op.LOADER, "its order"), offer, everyone=True)[0]
+            assert first is not None
+            start, takes_base_seed = first
+        if (torch_seed := rng.seed_of(start["torch"])) is None:
+            return _numbered(0, variant)
+        seed = rng.derive("torch", zlib.crc32(start["torch"].numpy().data), *variant)
+        if needs_order:
+            if not uses_torch_alone:
+                start = self._replace_unseeded(start, torch_seed, seed)
+            self._in_step = set(_CPU_GENERATORS) - _changed(own, start).keys()
+            return Draws(seed, start, takes_base_seed)
+        if takes_base_seed:
+            self._take_base_seed(own["torch"])
+        return Draws(seed)
+
+    def move_outer(self, parts: rng.State) -> None:
+        """A worker that was seeded otherwise than worker 0 keeps its own numbers."""
+        self._scopes.update_outer({name: state for name, state in parts.items() if name in self._in_step})
+
+    def after_first_batch(self, draws: Draws) -> None:
+        if draws.start is not None and draws.after_first_batch is not None:
+            self.move_outer(_changed(draws.start, draws.after_first_batch))
+
+    def _replace_unseeded(self, start: rng.State, torch_seed: int, seed: int) -> rng.State:
+        if self.seeds.followed is None:
+            self.seeds.followed = rng.seeded_with(torch_seed, start)
+        derived = rng.state_from(seed)
+        return start | {name: state for name, state in derived.items() if name not in self.seeds.followed}
+
+    def _take_base_seed(self, state: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator().set_state(state)
+        take_base_seed(generator)
+        self._scopes.update_outer({"torch": generator.get_state()})
+        return generator.get_state()
+
+
+def take_base_seed(generator: torch.Generator) -> None:
+    """Take what a plain DataLoader takes at the start of a pass."""
+    torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+
+
+def _numbered(number: int, variant: tuple[int, int]) -> Draws:
+    return Draws(rng.derive(number, *variant) if any(variant) else number)
+
+
+def _changed(before: rng.State, after: rng.State) -> rng.State:
+    return {name: after[name] for name in _CPU_GENERATORS if not rng.same_state(name, before, after)}

@@ -1,0 +1,85 @@
+"""What a worker has assumed about a loss, for the others to check.
+
+A worker alone cannot tell whether an assumption matters: that depends on the others' shares. So each
+states its assumptions with its weight, and they are checked where the weights meet. Claims seldom
+change from step to step, and then cost no communication.
+"""
+
+import enum
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
+
+from abreast.errors import AbreastError, warn
+from abreast.step.batches import Attribution
+from abreast.sync import Objection
+
+
+class Topic(enum.IntEnum):
+    BATCH = enum.auto()  # the weights that the candidate batches would give, as fractions of their sum
+    SUMMED = enum.auto()  # whether the loss is a sum
+    SUM_AMONG_OTHERS = enum.auto()  # that one of its terms is, and others cannot be read
+    COUNTS = enum.auto()  # the targets of the cross-entropies among other terms, for each unit of weight
+
+
+class Claim(NamedTuple):
+    topic: Topic
+    value: Hashable
+
+
+def about_batch(attribution: Attribution, weights: Sequence[float]) -> list[Claim]:
+    """`weights` are those of the candidates. Where they are in proportion on all workers, any will do."""
+    if not any(weights) and attribution.candidates:
+        return []
+    fractions = () if len(set(weights)) <= 1 else tuple(round(weight / sum(weights), 9) for weight in weights)
+    return [Claim(Topic.BATCH, (fractions, attribution.by_length_alone))]
+
+
+def about_counts(counts: Sequence[float], weight: float) -> list[Claim]:
+    if not counts:
+        return []
+    return [Claim(Topic.COUNTS, frozenset(float(f"{count / weight:.5g}") for count in counts))]
+
+
+def check(claims: Collection[Hashable], call: str) -> None:
+    """Every worker has the same claims here, and so raises alike."""
+    if objections := sorted(claim.message for claim in claims if isinstance(claim, Objection)):
+        raise AbreastError(objections[0])
+    if _count(claims, Topic.BATCH) > 1:
+        raise AbreastError(unknown_batch(call))
+    if _count(claims, Topic.SUMMED) > 1:
+        raise AbreastError(
+            "some of the losses that are pooled here are sums and others are means; give all workers and "
+            "micro-batches the same reduction="
+        )
+
+
+def warn_of_terms(claims: Collection[Hashable], num_workers: int) -> set[Topic]:
+    """Returns the topics that it has warned of."""
+    warned = set()
+    if _count(claims, Topic.COUNTS) > 1:
+        warned.add(Topic.COUNTS)
+        warn(
+            "the loss has a cross-entropy beside other terms, and its number of targets is not in proportion "
+            "to the workers' samples, so the result depends on the number of workers; call run.backward "
+            "once for each term, or pass weight= if all terms are means over the same items"
+        )
+    if _count(claims, Topic.SUM_AMONG_OTHERS) and num_workers > 1:
+        warned.add(Topic.SUM_AMONG_OTHERS)
+        warn(
+            'the loss has a term with reduction="sum" beside others, and is taken for a mean; if all its '
+            'terms are sums over the samples, call run.backward(loss, reduction="sum")'
+        )
+    return warned
+
+
+def _count(claims: Collection[Hashable], topic: Topic) -> int:
+    return sum(isinstance(claim, Claim) and claim.topic is topic for claim in claims)
+
+
+def unknown_batch(call: str) -> str:
+    return (
+        f"{call} got a value that may come from several batches, whose shares differ, so the result would "
+        "depend on which; pass batch=, with the batch as the loader yielded it. For a loss over several "
+        "loaders' batches, make one call for each part. For stored batches, stay inside the loop, as with "
+        "`while True: yield from loader` in place of itertools.cycle"
+    )

@@ -1,0 +1,133 @@
+"""Noticing workers whose weights or gradients have parted."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.replicate import broadcast_tensors
+from abreast.errors import MismatchError
+from abreast.parameters import ParameterTable
+
+_PERIOD = 64  # reductions from one comparison of the weights to the next
+_CHUNK = 1 << 20  # elements
+_ROUNDINGS = 64  # how many a difference may amount to, since different processors round differently
+_CLOSE_SECONDS = 5.0
+
+Sizes = dict[str, tuple[float, float, float]]  # by name: a tensor's sum, its norm, and what rounding explains
+
+_WEIGHTS_CURE = (
+    "Change weights alike on all workers: leave no such line to worker 0 alone, step only after backward "
+    "and not in its hooks, and draw random values for weights outside the loop over a loader or from a "
+    "seeded generator of your own"
+)
+
+
+class Replicas:
+    def __init__(self, group: WorkerGroup, parameters: ParameterTable) -> None:
+        self._group = group
+        self._parameters = parameters
+        self._reductions = 0
+
+    def after_reduction(self, has_joined: bool) -> None:
+        """Compares the weights at the first reduction, and from time to time after it."""
+        self._reductions += 1
+        if self._reductions % _PERIOD == 1 and not has_joined:
+            self.check_weights(Call(Op.AFTER_HEADER, "comparing weights"))
+
+    def check_weights(self, call: Call) -> None:
+        if difference := self._compare(call, self._parameters.by_name()):
+            raise MismatchError(_weights_differ(*difference))
+
+    def check_gradients(self, parameters: Sequence[torch.Tensor], optimizer: int) -> None:
+        table = self._parameters
+        gradients = {table.name_of(p): p.grad for p in parameters if p.grad is not None and p in table}
+        if difference := self._compare(Call(Op.GRADIENT_CHECK, number=optimizer), gradients):
+            name, first, second = difference
+            raise MismatchError(
+                f"the gradient of {name} differs between workers {first} and {second}, so this step would "
+                "part them; compute gradients with run.backward and not with autograd.grad, and change "
+                "them alike on all workers"
+            )
+
+    def check_at_close(self) -> None:
+        """Workers need not close together, so each leaves its figures and reads those that come in time."""
+        if self._group.size == 1 or not self._reductions or self._group.watch.failure is not None:
+            return
+        weights = self._parameters.by_name()
+        everyone = self._group.leave_note("weights", _sizes(weights), _CLOSE_SECONDS)
+        if difference := _first_difference(everyone):
+            raise MismatchError(_weights_differ(*difference))
+
+    def _compare(self, call: Call, tensors: Mapping[str, torch.Tensor]) -> tuple[str, int, int] | None:
+        """A name and two workers, if they differ by more than rounding. If by less, they are made equal."""
+        group = self._group
+        if group.size == 1:
+            return None
+        checksums = _checksums(tensors)
+        if len(set(group.all_gather_object(call, hash(tuple(checksums.values()))).values())) == 1:
+            return None
+        everyone = group.all_gather_object(call, checksums)
+        names = {name: None for other in everyone.values() for name in other}
+        differing = [name for name in names if len({other.get(name) for other in everyone.values()}) > 1]
+        own = {name: tensors[name] for name in differing if name in tensors}
+        sizes = group.all_gather_object(call, _sizes(own))
+        difference = _first_difference(sizes)
+        if difference is None and len(sizes) == group.size:
+            broadcast_tensors(group, [tensor for tensor in own.values() if not tensor.is_sparse], 0)
+        return difference
+
+
+def _weights_differ(name: str, first: int, second: int) -> str:
+    cause = f"{name} differs between workers {first} and {second}, which no longer train one model"
+    return f"{cause}. {_WEIGHTS_CURE}"
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat and real."""
+    tensor = tensor.detach()
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """The sums of their bits, taken as integers. The host reads the device once."""
+    sums = []
+    for tensor in tensors.values():
+        values = _values(tensor).contiguous()
+        bits = values.view({1: torch.int8, 2: torch.int16}.get(values.element_size(), torch.int32))
+        sums.append(
+            bits.sum() if len(bits) <= _CHUNK else torch.stack([p.sum() for p in bits.split(_CHUNK)]).sum()
+        )
+    if len({total.device for total in sums}) > 1:
+        sums = [total.cpu() for total in sums]
+    return dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
+
+
+def _sizes(tensors: Mapping[str, torch.Tensor]) -> Sizes:
+    sizes = {}
+    for name, tensor in tensors.items():
+        total = squares = 0.0
+        values = _values(tensor)
+        for chunk in values.split(_CHUNK):
+            wide = chunk.cpu().double()
+            total, squares = total + float(wide.sum()), squares + float(wide.dot(wide))
+        roundings = _ROUNDINGS if values.element_size() > 2 else 1
+        norm = math.sqrt(squares)
+        sizes[name] = (total, norm, roundings * torch.finfo(values.dtype).eps * norm)
+    return sizes
+
+
+def _first_difference(everyone: Mapping[int, Sizes]) -> tuple[str, int, int] | None:
+    first = min(everyone)
+    for rank, other in everyone.items():
+        for name in {**everyone[first], **other}:
+            ours, theirs = everyone[first].get(name), other.get(name)
+            if ours is None or theirs is None or not all(_close(ours[n], theirs[n], ours[2]) for n in (0, 1)):
+                return name, first, rank
+    return None
+
+
+def _close(first: float, second: float, tolerance: float) -> bool:
+    return first == second or abs(first - second) <= tolerance or (math.isnan(first) and math.isnan(second))

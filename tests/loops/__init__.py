@@ -1,0 +1,1 @@
+"""Training loops as people write them. Each runs as plain PyTorch and on Abreast; see test_loops.py."""

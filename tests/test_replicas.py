@@ -1,0 +1,99 @@
+"""Replicas cannot part unnoticed."""
+
+import os
+
+import pytest
+import torch
+from common import assert_close, everyone, snapshot
+from loops.script import batches, net, setup, squared
+from pool import on
+
+import abreast
+from abreast.errors import MismatchError
+
+
+def updates(run, model, optimizer, loader):
+    while True:
+        for x, y in loader:
+            run.backward(squared(model, x, y))
+            optimizer.step()
+            optimizer.zero_grad()
+            yield run.step
+
+
+@on(2, 3)
+@pytest.mark.parametrize("at", [0, 4])
+def test_a_step_that_one_worker_skips(at):
+    turns = 0
+    with pytest.raises(abreast.AbreastError, match=r"step"), abreast.Run(timeout=20) as run:
+        model, optimizer, loader = setup(run, batches(48, 6))
+        for x, y in loader:
+            run.backward(squared(model, x, y))
+            if (run.rank, turns) != (1, at):
+                optimizer.step()
+            optimizer.zero_grad()
+            turns += 1
+    assert turns <= at + 1
+
+
+@on(2, 3)
+@pytest.mark.parametrize("then", ["train", "save", "close"])
+def test_an_edit_on_one_worker(then, tmp_path):
+    with pytest.raises(MismatchError, match=r"2\.bias differs between workers 0 and 1"):
+        with abreast.Run(timeout=20) as run:
+            model, optimizer, loader = setup(run)
+            for step in updates(run, model, optimizer, loader):
+                if (run.rank, step) == (1, 2):
+                    model[2].bias.data[1] += 1e-7
+                if step == 3 and then != "train":
+                    break
+                assert step <= 100
+            if then == "save":
+                run.save(tmp_path)
+    assert not list(tmp_path.glob("checkpoint*"))
+
+
+@on(2)
+def test_an_optimizer_that_changes_weights_outside_its_step_is_not_sharded():
+    class AdamWScheduleFree(torch.optim.AdamW):
+        def train(self): ...
+
+        def eval(self): ...
+
+    model = net()
+    with (
+        abreast.Run(shard_optimizer=True) as run,
+        pytest.raises(abreast.AbreastError, match="shard_optimizer"),
+    ):
+        run.prepare(model, AdamWScheduleFree(model.parameters()))
+
+
+@on(2)
+def test_a_forked_child_edits_only_its_own_weights():
+    with abreast.Run(shard_optimizer=True) as run:
+        model, optimizer, loader = setup(run)
+        next(updates(run, model, optimizer, loader))
+        before = snapshot(model)
+        if (child := os.fork()) == 0:
+            for parameter in model.parameters():
+                parameter.data.zero_()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        run.barrier()
+        assert_close(snapshot(model), before, 0)
+
+
+@on(2, 3)
+def test_draws_are_shared_before_a_step_and_not_before_a_backward():
+    with abreast.Run() as run:
+        model, optimizer, loader = setup(run)
+        for x, y in loader:
+            first = torch.rand(()).item()
+            run.backward(squared(model, x, y))
+            before_step = torch.rand(()).item()
+            optimizer.step()
+            second = torch.rand(()).item()
+            run.backward(squared(model, x, y))
+            optimizer.step()
+            counts = [len(set(everyone(value))) for value in (first, before_step, second)]
+            assert counts == [run.world_size, 1, run.world_size]
