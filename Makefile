@@ -27,6 +27,7 @@ bench-all: .venv/.developing
 	$(BIN)/abreast launch -n 2 benchmarks/step.py --workloads small wide transformer conv many --rounds 21 --seconds 0.4
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/collectives.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/loader.py
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/sampler.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/overheads.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/sequence.py

@@ -98,14 +98,10 @@ def _numpy_place(state: Any) -> tuple[np.ndarray, int]:
 
 
 class Generators:
-    """A state of their own, which stands in for the global generators inside each `with` block.
+    """A state of their own, which stands in for the CPU's global generators inside each `with` block."""
 
-    It covers those of the CPU. That of a `device` is included if the state is only ever reseeded.
-    """
-
-    def __init__(self, seed: int = 0, state: State | None = None, device: torch.device = CPU) -> None:
+    def __init__(self, seed: int = 0, state: State | None = None) -> None:
         self._seed: int | None = seed if state is None else None
-        self._device = device
         self._numpy = np.random.MT19937(0)  # swapped in whole, since copying its state is slow
         if state is not None:
             self._python, self._torch, self._numpy.state = state["python"], state["torch"], state["numpy"]
@@ -121,28 +117,48 @@ class Generators:
         self._seed = seed
         return self
 
-    def install(self) -> None:
+    def __enter__(self) -> None:
         self._outer = (random.getstate(), torch.get_rng_state(), _numpy.get_bit_generator())
-        if self._device.type != "cpu":
-            self._outer_device = torch.get_device_module(self._device).get_rng_state(self._device)
         _numpy.set_bit_generator(self._numpy)
         if self._seed is None:
             random.setstate(self._python)
             torch.set_rng_state(self._torch)
         else:
-            seed_all(self._seed, self._device)
-
-    def uninstall(self) -> None:
-        """Unlike the end of a `with` block, this forgets what was drawn."""
-        random.setstate(self._outer[0])
-        torch.set_rng_state(self._outer[1])
-        _numpy.set_bit_generator(self._outer[2])
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(self._outer_device, self._device)
-
-    def __enter__(self) -> None:
-        self.install()
+            seed_all(self._seed)
 
     def __exit__(self, *_: object) -> None:
         self._python, self._torch, self._seed = random.getstate(), torch.get_rng_state(), None
-        self.uninstall()
+        random.setstate(self._outer[0])
+        torch.set_rng_state(self._outer[1])
+        _numpy.set_bit_generator(self._outer[2])
+
+
+class Interlude:
+    """Other numbers for a moment in every step, after which the global generators go on repeatably.
+
+    Copying the state of Python's generator would cost the most, so that one goes on from a seed that it
+    has drawn itself.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._numpy = np.random.MT19937(0)
+
+    def begin(self, seed: int) -> None:
+        self._outer = (
+            random.getrandbits(64),
+            torch.default_generator.get_state(),
+            _numpy.get_bit_generator(),
+        )
+        if self._device.type != "cpu":
+            self._outer_device = torch.get_device_module(self._device).get_rng_state(self._device)
+        _numpy.set_bit_generator(self._numpy)
+        seed_all(seed, self._device)
+
+    def end(self) -> None:
+        python_seed, torch_state, numpy_generator = self._outer
+        random.seed(python_seed)
+        torch.default_generator.set_state(torch_state)
+        _numpy.set_bit_generator(numpy_generator)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(self._outer_device, self._device)

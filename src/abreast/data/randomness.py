@@ -19,7 +19,7 @@ class RandomScopes:
         self._device = device
         self._displaced: dict[object, rng.State] = {}  # by scope, outermost first
         self._installed_seed = 0  # torch's, as we left it; another means that the loop has reseeded
-        self._shared = rng.Generators(device=device)
+        self._shared = rng.Interlude(device)
         self.is_sharing = False
 
     @property
@@ -72,13 +72,13 @@ class RandomScopes:
         """Inside a pass, draw the same numbers as every worker that gives this seed."""
         if self._displaced:
             self.stop_sharing()
-            self._shared.reseeded(seed).install()
+            self._shared.begin(seed)
             self.is_sharing = True
 
     def stop_sharing(self) -> None:
         if self.is_sharing:
             self.is_sharing = False
-            self._shared.uninstall()
+            self._shared.end()
 
     def _settle(self) -> None:
         """A seed that the loop has set counts outside too, as it would in plain PyTorch."""

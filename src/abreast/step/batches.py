@@ -60,6 +60,9 @@ class Attribution(NamedTuple):
         return self.candidates[-1].ticket if self.candidates else None
 
 
+_NO_BATCH = Attribution([])
+
+
 class Batches:
     def __init__(self) -> None:
         self.book = TicketBook()
@@ -135,7 +138,7 @@ class Batches:
     def of_loss(self, loss: torch.Tensor | None) -> Attribution:
         """With None, for a bare backward, whose graph is out of reach."""
         if not self.has_issued:
-            return Attribution([])
+            return _NO_BATCH
         if loss is None or loss.grad_fn is None:
             return self._resolve(_merged(self._for_backward))
         outstanding = self.outstanding.batches()

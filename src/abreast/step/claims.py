@@ -26,18 +26,22 @@ class Claim(NamedTuple):
     value: Hashable
 
 
-def about_batch(attribution: Attribution, weights: Sequence[float]) -> list[Claim]:
+WITHOUT_DOUBT = {
+    summed: frozenset((Claim(Topic.BATCH, ((), False)), Claim(Topic.SUMMED, summed)))
+    for summed in (False, True)
+}
+
+
+def about_batch(attribution: Attribution, weights: Sequence[float]) -> frozenset[Claim]:
     """`weights` are those of the candidates. Where they are in proportion on all workers, any will do."""
     if not any(weights) and attribution.candidates:
-        return []
+        return frozenset()
     fractions = () if len(set(weights)) <= 1 else tuple(round(weight / sum(weights), 9) for weight in weights)
-    return [Claim(Topic.BATCH, (fractions, attribution.by_length_alone))]
+    return frozenset((Claim(Topic.BATCH, (fractions, attribution.by_length_alone)),))
 
 
-def about_counts(counts: Sequence[float], weight: float) -> list[Claim]:
-    if not counts:
-        return []
-    return [Claim(Topic.COUNTS, frozenset(float(f"{count / weight:.5g}") for count in counts))]
+def about_counts(counts: Sequence[float], weight: float) -> Claim:
+    return Claim(Topic.COUNTS, frozenset(float(f"{count / weight:.5g}") for count in counts))
 
 
 def check(claims: Collection[Hashable], call: str) -> None:

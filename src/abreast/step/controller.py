@@ -142,7 +142,9 @@ class StepController:
             earlier = self._first_window[0] if self.sync.open_windows else 0.0
             self._first_window = (earlier + weighing.weight, weighing.summed)
         objections = self.tracker.begin_backward(loss, attribution, weighing)
-        stated = frozenset([*objections, *(c for c in weighing.claims if c.topic not in self._warned_of)])
+        stated: frozenset[Hashable] = weighing.claims
+        if objections or self._warned_of:
+            stated = frozenset([*objections, *(c for c in weighing.claims if c.topic not in self._warned_of)])
         turn = 0 if ticket is None else ticket.turn
         steps = self.progress.steps
         return BackwardPlan(

@@ -5,10 +5,11 @@ pass, such as a GAN's, must not be. Which it is shows only afterwards, so each r
 treated as it turned out in the turn before.
 """
 
-from abreast import rng
 from abreast.data.randomness import RandomScopes
 from abreast.data.seeds import Seeds
 from abreast.progress import Progress
+
+_ODD = 0x9E3779B97F4A7C15  # multiplying by it spreads a small number over all bits
 
 
 class SharedDraws:
@@ -53,5 +54,6 @@ class SharedDraws:
 
     def _share(self) -> None:
         if self._scopes.inside_a_pass and not self._seeds.is_legacy:
-            seed = rng.derive("step", self._seeds.common, self._progress.steps, self.since_step)
-            self._scopes.start_sharing(seed)
+            # Hashing would take longer than all the seeding.
+            count = (self._seeds.common * _ODD + self._progress.steps) * _ODD + self.since_step + 1
+            self._scopes.start_sharing(count * _ODD % 2**63)

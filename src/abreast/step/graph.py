@@ -35,9 +35,12 @@ class LossReading(NamedTuple):
 
 def read_loss(loss: torch.Tensor, rows: int | None) -> LossReading:
     """`rows` is the length of its batch, if it has one."""
-    if loss.grad_fn is None:
+    root = loss.grad_fn
+    if root is None:
         return LossReading()
-    terms = list(terms_of(loss.grad_fn))
+    if _is_cross_entropy(root, _MEAN):  # the usual loss needs no search
+        return LossReading(_torch.saved_total_weight(root))
+    terms = list(terms_of(root))
     entropies = [term for term in terms if _is_cross_entropy(term.node, _MEAN)]
     if entropies and _are_one(entropies, terms):
         return LossReading(targets=_torch.saved_total_weight(entropies[0].node))

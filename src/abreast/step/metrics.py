@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class _Contribution(NamedTuple):
 
     value: object
     weight: float
-    stated: list[claims.Claim]
+    stated: frozenset[claims.Claim]
     is_from_batch: bool  # whether anything speaks for that
     is_cancelled: bool  # whether a filler has taken away a weight that was given
 
@@ -38,11 +39,11 @@ class Metrics:
         self._batches = batches
         self._loops = loops
         self._fillers = fillers
-        self._losses: list[tuple[torch.Tensor, Attribution, Weighing]] = []  # of the latest backward passes
+        self._losses: deque[tuple[torch.Tensor, Attribution, Weighing]] = deque(maxlen=4)  # the latest
 
     def note_backward(self, loss: torch.Tensor, attribution: Attribution, weighing: Weighing) -> None:
         """Its graph is about to be freed, but the loop may yet ask for its mean."""
-        self._losses = [*self._losses[-3:], (loss.detach(), attribution, weighing)]
+        self._losses.append((loss.detach(), attribution, weighing))
 
     def weigh(self, value: object, weight: Weight | None, batch: object) -> tuple[Attribution, Weighing]:
         loss = self._find_loss(value) if batch is None else None
@@ -57,7 +58,7 @@ class Metrics:
             if weighing.summed:
                 weighing = weights.weigh(None, attribution, weight)
         self._note(attribution)
-        stated = [claim for claim in weighing.claims if claim.topic is claims.Topic.BATCH]
+        stated = frozenset(claim for claim in weighing.claims if claim.topic is claims.Topic.BATCH)
         return attribution, weighing._replace(claims=stated)
 
     def mean(self, value: Any, weight: Weight | None, batch: object) -> torch.Tensor:

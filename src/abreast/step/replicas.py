@@ -97,9 +97,7 @@ def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
     for tensor in tensors.values():
         values = _values(tensor).contiguous()
         bits = values.view({1: torch.int8, 2: torch.int16}.get(values.element_size(), torch.int32))
-        sums.append(
-            bits.sum() if len(bits) <= _CHUNK else torch.stack([p.sum() for p in bits.split(_CHUNK)]).sum()
-        )
+        sums.append(bits.sum(dtype=torch.int32))  # it wraps around
     if len({total.device for total in sums}) > 1:
         sums = [total.cpu() for total in sums]
     return dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))

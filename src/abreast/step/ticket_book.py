@@ -60,7 +60,8 @@ class TicketBook:
                 self._storages[key] = weakref.ref(
                     storage, functools.partial(_forget, self._spans, self._storages, key)
                 )
-            span = (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+            start = tensor.data_ptr()
+            span = (start, start + tensor.nbytes)
             earlier = spans.pop(span, issued)
             is_common = earlier is None or (earlier is not issued and earlier.origin is issued.origin)
             spans[span] = None if is_common else issued

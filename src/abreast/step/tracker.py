@@ -122,16 +122,18 @@ class Tracker:
         self, loss: torch.Tensor | None, attribution: Attribution, weighing: Weighing
     ) -> list[Objection]:
         """Returns what speaks against it."""
-        self._check_all_workers_train()
         objections, self._objections = self._objections, []
-        if self.loops.is_late_micro_batch(attribution):
-            objections.append(_LATE_MICRO_BATCH)
         self._draws.begin_backward()
-        self._note_training(attribution)
-        if any(own.start.is_look for own in self._partners):
-            objections.append(_TRAINED_ON_A_LOOK)
-        self._batches.note_backward(attribution)
-        self.loops.note_use()
+        self._loading.progress.has_trained = True
+        if self._batches.has_issued:
+            self._check_all_workers_train()
+            if self.loops.is_late_micro_batch(attribution):
+                objections.append(_LATE_MICRO_BATCH)
+            self._note_training(attribution)
+            if any(own.start.is_look for own in self._partners):
+                objections.append(_TRAINED_ON_A_LOOK)
+            self._batches.note_backward(attribution)
+            self.loops.note_use()
         if loss is not None:
             self.metrics.note_backward(loss, attribution, weighing)
         for observer in self._observers:
@@ -147,9 +149,10 @@ class Tracker:
         self._note_training(self._batches.of_loss(None))
 
     def note_update(self) -> None:
-        self._batches.note_update()
-        self.loops.just_finished = False
-        self.fillers.warn_of_ended()
+        if self._batches.has_issued:
+            self._batches.note_update()
+            self.loops.just_finished = False
+            self.fillers.warn_of_ended()
 
     def warn_before_saving(self) -> None:
         self.fillers.warn_of_ended()
@@ -160,6 +163,8 @@ class Tracker:
         """Running passes move on together, as under `zip`, whichever of them this loss came from."""
         self._loading.progress.has_trained, self._resume_warning = True, None
         outstanding = self._batches.outstanding.batches()
+        if len(outstanding) == 1 and outstanding == attribution.candidates and self._goes_on(outstanding[0]):
+            return
         known_sources = {issued.origin.source for issued in attribution.known}
         partners = {issued.origin: issued for issued in attribution.candidates}
         for issued in outstanding:
@@ -175,6 +180,15 @@ class Tracker:
             self.fillers.note_seen(own)
         self.looks.note_backward()
         self._partners = set(partners)
+
+    def _goes_on(self, only: Issued) -> bool:
+        """The usual loop, in which a running pass trains on its newest batch, takes this short way."""
+        own = only.origin
+        if not (own.active and own.trained and self._partners == {own}):
+            return False
+        own.note_backward(only.ticket)
+        self.looks.note_backward()
+        return True
 
     def _reached(self, newest: Issued, attribution: Attribution, outstanding: list[Issued]) -> Issued:
         """The batch after which a resumed run would go on with `newest`'s pass."""

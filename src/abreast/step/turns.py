@@ -5,6 +5,8 @@ import dis
 import gc
 import inspect
 import itertools
+import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Generic, TypeVar
 
@@ -70,7 +72,9 @@ class Turns(abc.ABC, Generic[T]):
         if controller.tracker.looks.num_empty_remainders > self._empty_remainders:
             self._position.finish_loaded_epoch()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then, modules have lost their globals
+            self.close()
 
     @abc.abstractmethod
     def _deliver(self, running: Pass, turn: Turn) -> T: ...

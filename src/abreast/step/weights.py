@@ -15,6 +15,8 @@ from abreast.step.graph import LossReading, read_loss
 
 Weight = torch.Tensor | SupportsFloat
 
+_UNREAD = LossReading()
+
 
 class Weighing(NamedTuple):
     """How much one loss counts."""
@@ -22,7 +24,7 @@ class Weighing(NamedTuple):
     weight: float
     own: float | None  # what was given, or read from the loss; a filler has this too
     summed: bool
-    claims: list[Claim]
+    claims: frozenset[Claim]
 
 
 def weigh(
@@ -32,7 +34,7 @@ def weigh(
 
     `loss` is None where its graph is out of reach.
     """
-    ticket, reading = attribution.ticket, LossReading()
+    ticket, reading = attribution.ticket, _UNREAD
     own = None if given is None else as_number(given)
     if own is None and not summed and loss is not None:
         reading = read_loss(loss, None if ticket is None else ticket.length)
@@ -44,13 +46,18 @@ def weigh(
             )
         own = 1.0 if own is None else own
 
-    weights = [weight_of(issued.ticket, own) for issued in attribution.candidates]
-    weight = weights[-1] if weights else weight_of(None, own)
-    stated = claims.about_batch(attribution, weights) if own != 0 else []
-    if weight:
-        stated += [Claim(Topic.SUMMED, summed), *claims.about_counts(reading.counts, weight)]
+    weight = weight_of(ticket, own)
+    if weight and len(attribution.candidates) < 2 and not attribution.by_length_alone:
+        stated = claims.WITHOUT_DOUBT[summed]
+    else:
+        weights = [weight_of(issued.ticket, own) for issued in attribution.candidates]
+        stated = claims.about_batch(attribution, weights) if own != 0 else frozenset()
+        if weight:
+            stated |= {Claim(Topic.SUMMED, summed)}
+    if weight and reading.counts:
+        stated |= {claims.about_counts(reading.counts, weight)}
     if weight and reading.has_sum:
-        stated.append(Claim(Topic.SUM_AMONG_OTHERS, True))
+        stated |= {Claim(Topic.SUM_AMONG_OTHERS, True)}
     return Weighing(weight, own, summed, stated)
 
 
