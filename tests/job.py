@@ -19,6 +19,7 @@ parser.add_argument("--loader-workers", type=int, default=0)
 parser.add_argument("--timeout", type=float, default=60)
 parser.add_argument("--listen", action="store_true")
 parser.add_argument("--large", action="store_true", help="send much, as int8, which gloo does pair by pair")
+parser.add_argument("--elastic", action="store_true", help="save each update, and wait for other workers")
 args = parser.parse_args()
 
 torch.set_default_dtype(torch.float64)
@@ -45,6 +46,11 @@ for _ in range(loader.epoch, args.epochs):
         optimizer.zero_grad()
         if run.step == 2:
             run.print("training:", facts)
+        if args.elastic:
+            run.save(args.folder)
+            run.print("saved:", run.step, "on", run.world_size)
+            if (run.step, run.world_size) in ((4, 2), (8, 1)):
+                time.sleep(600 if run.rank or run.world_size == 1 else 0)
         if args.listen and run.should_stop:
             run.save(args.folder)
             raise SystemExit(0)

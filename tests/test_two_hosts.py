@@ -6,8 +6,8 @@ import time
 import types
 
 import pytest
-from common import ROOT
-from test_launch import JOB, alone, until_training, weights
+from common import ROOT, command
+from test_launch import JOB, alone, started, until_training, weights
 
 link = types.SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/link.py"))
 pytestmark = pytest.mark.skipif(link.obstacle() is not None, reason=link.obstacle() or "")
@@ -29,6 +29,38 @@ def test_killed_three_times_and_restarted(tmp_path, flags):
     with link.two_hosts() as hosts, link.launched(hosts, *arguments, flags=flags, **PIPES) as processes:
         output = "".join(process.communicate()[0] for process in processes)
         assert [process.returncode for process in processes] == [0, 0], output
+    assert weights(output) == alone()
+
+
+@pytest.mark.slow
+def test_a_machine_is_lost_and_comes_back(tmp_path):
+    def start(host, number):
+        flags = [
+            *elastic(number)[:2],
+            f"--rdzv-conf=is_host={1 - number},last_call_timeout=15",
+            "--nnodes=1:2",
+        ]
+        arguments = command(
+            "launch", "--cpu", "-n", 1, "--max-restarts=3", *flags, JOB, tmp_path, "--elastic"
+        )
+        return started(link.inside(host, *arguments))
+
+    def wait_for(process, text):
+        lines = []
+        for line in process.stdout:
+            lines.append(line)
+            if text in line:
+                return
+        raise AssertionError("".join(lines))
+
+    with link.two_hosts() as hosts, start(hosts[0], 0) as first:
+        with start(hosts[1], 1):
+            wait_for(first, "saved: 4 on 2")
+        wait_for(first, "saved: 8 on 1")
+        with start(hosts[1], 1) as second:
+            wait_for(first, "saved: 9 on 2")
+            output = first.stdout.read()
+            assert (first.wait(), second.wait()) == (0, 0), output
     assert weights(output) == alone()
 
 

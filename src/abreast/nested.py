@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 _PLAIN = frozenset((int, float, str, bool, type(None)))
 
@@ -64,9 +65,9 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=device.type != "cpu")
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
-
-    return map_leaves(move, value)
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=device.type != "cpu")
+    items = None if isinstance(value, PackedSequence) else children(value)  # its sizes stay on the host
+    if items is not None:
+        return rebuild(value, {key: to_device(item, device) for key, item in items.items()})
+    return value.to(device) if callable(getattr(value, "to", None)) else value

@@ -1,10 +1,16 @@
 """Turning SIGTERM and SIGUSR1 into a request to stop at the next update."""
 
+import contextlib
+import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from types import FrameType
 from typing import Any
+
+from abreast import _fork_server
 
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
@@ -33,22 +39,46 @@ class StopRequest:
             previous(number, frame)
 
 
+@contextlib.contextmanager
+def starting_loader_workers(start_method: str) -> Iterator[None]:
+    """Processes that start in here have the signals blocked from the first, and on all of their threads.
+
+    A fork server would keep them blocked in its other children too, so it gets a module instead.
+    """
+    if start_method == "forkserver":
+        _fork_server.preload("abreast._in_fork_server")
+    if start_method == "forkserver" or not hasattr(signal, "sigtimedwait"):
+        yield
+        return
+    if start_method == "spawn":
+        resource_tracker.ensure_running()  # starting it would unblock SIGTERM
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def shield_loader_worker() -> None:
-    """Let only the parent end this loader worker.
+    """Let only the process that runs the loop end this loader worker.
 
     Schedulers signal every process of a job, and a loader worker that died of that would crash
-    the loop before it could save. It also ends when the parent does.
+    the loop before it could save. It also ends when that process does.
     """
-    if not hasattr(signal, "sigtimedwait"):
+    owner = multiprocessing.parent_process()
+    if owner is None or not hasattr(signal, "sigtimedwait"):
         return
-    parent = os.getppid()
+    parent = os.getppid()  # the owner, or else its fork server
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
-    def wait_for_parent() -> None:
-        while os.getppid() == parent:
+    def owner_lives() -> bool:
+        return os.getppid() == parent if parent == owner.pid else owner.is_alive()
+
+    def wait_for_owner() -> None:
+        while owner_lives():
             received = signal.sigtimedwait(SIGNALS, 0.5)
-            if received is not None and received.si_pid == parent:
+            if received is not None and received.si_pid == owner.pid:
                 break
         os._exit(0)
 
-    threading.Thread(target=wait_for_parent, daemon=True).start()
+    threading.Thread(target=wait_for_owner, daemon=True).start()

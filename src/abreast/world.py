@@ -1,22 +1,25 @@
 """From the environment to a device, ranks and the default process group."""
 
 import atexit
+import contextlib
 import datetime
 import os
-import re
 import secrets
 import socket
 import struct
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
+from abreast.comm.watch import log
 from abreast.comm.watchdog import start_watchdog
 from abreast.errors import AbreastError
+from abreast.schedulers import scheduler_environment
 
 _MIN_STARTUP_SECONDS = 300
 _SIOCGIFADDR = 0x8915
@@ -41,12 +44,15 @@ def join_world(device: str | torch.device | None, timeout: float) -> World:
     A group made here lasts until the process ends, since other runs may adopt it.
     """
     if not dist.is_initialized() and "WORLD_SIZE" not in os.environ:
-        os.environ.update(slurm_environment(os.environ))
+        os.environ.update(scheduler_environment(os.environ))
     if dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     else:
         rank, size = _number("RANK", 0), _number("WORLD_SIZE", 1)
-    local_rank = _number("LOCAL_RANK", rank)
+    if "LOCAL_RANK" in os.environ:
+        local_rank = _number("LOCAL_RANK", rank)
+    else:
+        local_rank = guess_local_rank(rank, dist.is_initialized())
     chosen = choose_device(device or os.environ.get("ABREAST_DEVICE"), local_rank)
     if chosen.type != "cpu":
         torch.accelerator.set_device_index(chosen.index)
@@ -54,7 +60,8 @@ def join_world(device: str | torch.device | None, timeout: float) -> World:
         name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     )
     if launched and not dist.is_initialized():
-        _make_group(rank, size, chosen, timeout)
+        with _saying_that_it_waits(rank, size, timeout):
+            _make_group(rank, size, chosen, timeout)
     if size > 1:
         start_watchdog()
     return World(rank, size, local_rank, chosen)
@@ -86,21 +93,14 @@ def choose_device(wanted: str | torch.device | None, local_rank: int) -> torch.d
     return torch.device(device.type, index)
 
 
-def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables for a task of `srun`. A batch script itself is no step, and gets none."""
-    if int(environ.get("SLURM_STEP_NUM_TASKS", "1")) < 2 or "SLURM_PROCID" not in environ:
-        return {}
-    nodes = environ.get("SLURM_STEP_NODELIST", "localhost")
-    # "gpu[03-05,09],cpu1" -> "gpu03"
-    first = re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
-    step = int(environ.get("SLURM_JOB_ID", "0")) * 16 + int(environ.get("SLURM_STEP_ID", "0"))
-    return {
-        "RANK": environ["SLURM_PROCID"],
-        "WORLD_SIZE": environ["SLURM_STEP_NUM_TASKS"],
-        "LOCAL_RANK": environ.get("SLURM_LOCALID", "0"),
-        "MASTER_ADDR": environ.get("MASTER_ADDR", first),
-        "MASTER_PORT": environ.get("MASTER_PORT", str(15000 + step % 15000)),
-    }
+def guess_local_rank(rank: int, is_adopted: bool) -> int:
+    """Where no launcher has said it, as with one worker in each pod, or in a group of the script's own."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type == "mps":
+        return rank
+    if is_adopted and torch.get_device_module(accelerator).is_initialized():
+        return torch.accelerator.current_device_index()
+    return rank % torch.accelerator.device_count()
 
 
 def address_towards(host: str) -> str | None:
@@ -138,6 +138,21 @@ def _number(name: str, default: int) -> int:
             f"the variable {name} is {text!r}, not a number; unset it, or use `abreast launch`"
         )
     return int(text)
+
+
+@contextlib.contextmanager
+def _saying_that_it_waits(rank: int, size: int, timeout: float) -> Iterator[None]:
+    """Until the workers have met, there is no store through which watchdogs could say more."""
+    seconds = min(max(timeout / 2, 10), 60)
+    place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    message = f"worker {rank} has waited {seconds:.0f} s for all {size} workers to start and meet at {place}"
+    timer = threading.Timer(seconds, log.warning, ("abreast: %s", message))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _make_group(rank: int, size: int, device: torch.device, timeout: float) -> None:

@@ -77,7 +77,7 @@ class Channels:
 
     def _open_gloo(self, like: dist.ProcessGroup) -> Transport:
         store = dist.PrefixStore(f"{self._name}/gloo{len(self._opened)}", client_store())
-        gloo = _torch.private_gloo(store, like.rank(), like.size())
+        gloo = self._watch.wait_for_call(lambda: _torch.private_gloo(store, like.rank(), like.size()))
         return self._keep(TorchTransport(gloo, "gloo", self._watch))
 
     def _open_shared(self) -> Transport | None:

@@ -1,6 +1,7 @@
 """A group of workers, and the calls that its members make together."""
 
 import contextlib
+import os
 import secrets
 import time
 import weakref
@@ -22,6 +23,8 @@ from abreast.errors import AbreastError, MismatchError
 from abreast.preemption import StopRequest
 
 T = TypeVar("T")
+
+_MIN_START_SECONDS = 20.0  # workers come to their first call from imports, and seldom together
 
 
 class Shadow(Protocol):
@@ -61,8 +64,8 @@ class WorkerGroup:
         self.inside_join = False
         self._is_subgroup = parent is not None
 
-        name = "" if process_group is None else _agree_on_name(process_group, device)
         ranks = [0] if process_group is None else dist.get_process_group_ranks(process_group)
+        name = "" if process_group is None else _agree_on_name(process_group, device, ranks, timeout)
         self.watch: Watch = Watch(name, self.rank, ranks, timeout) if parent is None else parent.watch
         self._channels = Channels(process_group, device, name, self.watch)
         # Python may run this on any thread, at any point, so it must not block.
@@ -202,14 +205,26 @@ class WorkerGroup:
             )
 
 
-def _agree_on_name(process_group: dist.ProcessGroup, device: torch.device) -> str:
+def _agree_on_name(
+    process_group: dist.ProcessGroup, device: torch.device, ranks: list[int], timeout: float
+) -> str:
     """A name that no other group has, for this one's keys in the job's store."""
     if "cpu:" in dist.get_backend_config(process_group):
         device = torch.device("cpu")
     elif device.type == "cpu":
         device = torch.accelerator.current_accelerator() or device
     token = torch.tensor([secrets.randbits(31) for _ in range(3)], dtype=torch.int32, device=device)
-    dist.broadcast(token, group=process_group, group_src=0)
+    provisional = f"start-up/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{ranks[0]}-{ranks[-1]}"
+    watch = Watch(provisional, process_group.rank(), ranks, max(timeout, _MIN_START_SECONDS))
+    start_watchdog().add(watch)
+    try:
+        work = dist.broadcast(token, group=process_group, group_src=0, async_op=True)
+        if token.is_cpu:
+            watch.wait_for_call(work.wait)
+        else:
+            work.wait()
+    finally:
+        watch.close()
     return "-".join(map(str, token.tolist()))
 
 

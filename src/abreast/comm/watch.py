@@ -1,5 +1,6 @@
 """Waiting that explains itself: who waits for whom, in which call, on which line."""
 
+import concurrent.futures
 import datetime
 import logging
 import math
@@ -78,6 +79,26 @@ class Watch:
         finally:
             self.waiting_since = None
             self.wait_seconds += time.monotonic() - start
+
+    def wait_for_call(self, function: Callable[[], T]) -> T:
+        """For a call that blocks until the others make it too, and that cannot be polled."""
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(function())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        def has_ended(thread: threading.Thread) -> bool:
+            thread.join(POLL_SECONDS)
+            return not thread.is_alive()
+
+        # An executor's thread would keep a process that has given up from ending.
+        thread = threading.Thread(target=call, name="abreast connecting", daemon=True)
+        thread.start()
+        self.wait(has_ended, thread)
+        return outcome.result()
 
     def fail(self, error: AbreastError) -> AbreastError:
         """The workers are out of step for good: every later call raises this too."""
@@ -162,7 +183,9 @@ class Watch:
         lines = [f"waited {waited:.0f} s for {names} ({own})"]
         for rank in named:
             call_state, location = self._state_of(rank), self._statuses[rank].location
-            if not self._answers(rank):
+            if not self._answers(rank) and self._latest[1].op is Op.START_UP:
+                lines.append(f"worker {rank} has not come to start this run, or the link to it is down")
+            elif not self._answers(rank):
                 lines.append(f"worker {rank} does not answer: it is frozen, or the link to it is down")
             elif call_state.waiting:
                 lines.append(

@@ -80,9 +80,10 @@ class _Connection:
 
     def _read_statuses(self, watch: Watch) -> None:
         keys = [f"status/{rank}" for rank in watch.global_ranks]
-        if self._store.check(keys):
-            self._asked_at = time.monotonic()
-            watch.examine([pickle.loads(status) for status in self._store.multi_get(keys)])
+        present = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
+        statuses = dict(zip(present, map(pickle.loads, self._store.multi_get(present)), strict=True))
+        self._asked_at = time.monotonic()
+        watch.examine([statuses.get(key, Status()) for key in keys])
 
     def _publish_verdict(self, watch: Watch) -> None:
         self._concluded.add(watch)

@@ -14,6 +14,12 @@ def first_indices(dataset: Any, count: int) -> list[int] | None:
     return list(dataset._indices.column(0)[:count].to_pylist())
 
 
+def first_rows(dataset: Any) -> object:
+    """As they are stored, with no transform applied. Shards of one data set differ in nothing else."""
+    table = getattr(dataset, "_data", None)
+    return table.slice(0, 4).to_pylist() if type(table).__module__ == "datasets.table" else None  # type: ignore[union-attr]
+
+
 def has_shuffle_buffer(dataset: object) -> bool:
     """The state of such a stream leaves out what waits in the buffer."""
     stages: list[Any] = [getattr(dataset, "_ex_iterable", None)]

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import itertools
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
@@ -22,8 +23,9 @@ from abreast.data.collation import Collate, collate_piece
 from abreast.data.plan import Plan, Share
 from abreast.data.seeds import Draws, Seeds
 from abreast.data.source import Request, Source, Trace, set_dataset_epoch
-from abreast.data.turn import Batch, Turn, cut_ready_made
+from abreast.data.turn import Batch, Turn, cut_ready_made, mark_of
 from abreast.errors import MismatchError
+from abreast.nested import map_leaves
 
 # These draw from the global generators for their first batch only, and have no other state.
 _STOCK = (
@@ -264,6 +266,11 @@ def _digest(values: Any) -> bytes:
     return digest.digest()
 
 
+def _without_paths(rows: Any) -> Any:
+    """Machines may keep the same files in different folders."""
+    return map_leaves(lambda leaf: os.path.basename(leaf) if isinstance(leaf, str) else leaf, rows)
+
+
 def _facts(dataset: Any, name: str, depth: int = 0) -> dict[str, Any]:
     """Only what can be seen without running the user's code."""
     facts: dict[str, Any] = {f"the length of {name}": len(dataset) if isinstance(dataset, Sized) else None}
@@ -280,6 +287,8 @@ def _facts(dataset: Any, name: str, depth: int = 0) -> dict[str, Any]:
                 facts[f"the content of tensor {number} of {name}"] = rows[:: max(len(rows) // 256, 1)].cpu()
     elif (indices := huggingface.first_indices(dataset, 256)) is not None:
         facts[f"the choice of indices in {name}"] = _digest(indices)
+    elif (rows_stored := huggingface.first_rows(dataset)) is not None:
+        facts[f"the start of {name}"] = _digest([mark_of(_without_paths(rows_stored))])
     elif depth < 3:
         for attribute, inner in getattr(dataset, "__dict__", {}).items():
             if isinstance(inner, data.Dataset):

@@ -12,7 +12,7 @@ from abreast.data import huggingface
 from abreast.data.indexed import Indexed
 from abreast.data.plan import Plan
 from abreast.data.seeds import Seeds
-from abreast.data.source import Source, sampler_chain, unchanged
+from abreast.data.source import Source, is_torchdata_loader, sampler_chain, unchanged
 from abreast.data.streams import Iterated, Streamed
 from abreast.errors import check_choice
 
@@ -26,7 +26,7 @@ def open_source(loader: Any, split: str, tail: str, topology: Topology, seeds: S
         raise TypeError(f"cannot prepare a {type(loader).__name__} as a loader; put the data in a DataLoader")
     if _already_split(loader, size):
         split = "none"
-    if not isinstance(loader, data.DataLoader) or type(loader).__iter__ is not data.DataLoader.__iter__:
+    if not _iterates_as_torch(loader, split):
         what = f"a {type(loader).__name__}"
         loader = data.DataLoader(Iterated(loader), batch_size=None, collate_fn=unchanged)
     else:
@@ -42,6 +42,13 @@ def open_source(loader: Any, split: str, tail: str, topology: Topology, seeds: S
     plan = Plan(split, tail, rank, size, batch_size if isinstance(batch_size, int) else None)
     kind = Streamed if isinstance(loader.dataset, data.IterableDataset) else Indexed
     return kind(loader, plan, topology.workers, seeds, number)
+
+
+def _iterates_as_torch(loader: object, split: str) -> bool:
+    """Then its parts can be used in its place. Where its batches stay whole, torchdata's loader is run."""
+    if is_torchdata_loader(loader):
+        return split == "samples"
+    return isinstance(loader, data.DataLoader) and type(loader).__iter__ is data.DataLoader.__iter__
 
 
 def _already_split(loader: Any, size: int) -> bool:

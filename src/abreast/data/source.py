@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import multiprocessing
 import random
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from abreast.comm import WorkerGroup
 from abreast.data.plan import Plan
 from abreast.data.seeds import Draws, Seeds, take_base_seed
 from abreast.data.turn import Batch, Turn
-from abreast.preemption import shield_loader_worker
+from abreast.preemption import shield_loader_worker, starting_loader_workers
 
 AnyGenerator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
 
@@ -177,7 +178,8 @@ class Source(abc.ABC):
                 prefetch_factor=user.prefetch_factor,
                 persistent_workers=user.persistent_workers,
             )
-        return iter(self._inner)
+        with starting_loader_workers((user.multiprocessing_context or multiprocessing).get_start_method()):
+            return iter(self._inner)
 
     def pinned(self, batches: list[Batch]) -> list[Batch]:
         """For batches that are made in this process."""
@@ -204,6 +206,11 @@ def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
         found.append(sampler)
         sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
     return found
+
+
+def is_torchdata_loader(loader: object) -> bool:
+    """Its `StatefulDataLoader`, which iterates as torch's does, and can save its place."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith("torchdata.")
 
 
 def unchanged(item: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import data
+from torch.utils.data import graph_settings
 
 from abreast import rng
 from abreast.comm import WorkerGroup, pickling
@@ -15,7 +16,7 @@ from abreast.data import plan as planning
 from abreast.data.collation import collate_piece
 from abreast.data.plan import Plan, Share
 from abreast.data.seeds import Seeds
-from abreast.data.source import Request, Source, Trace, set_dataset_epoch
+from abreast.data.source import Request, Source, Trace, is_torchdata_loader, sampler_chain, set_dataset_epoch
 from abreast.data.turn import Batch, Turn, cut_ready_made, mark_of
 from abreast.errors import CheckpointError
 
@@ -36,6 +37,15 @@ class Iterated(data.IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         set_dataset_epoch(self.batches, epoch)
+        if isinstance(self.batches, data.DataLoader):
+            for holder in (*sampler_chain(self.batches), self.batches.dataset):
+                set_dataset_epoch(holder, epoch)
+
+    def state_dict(self) -> Any:
+        return self.batches.state_dict()  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state: Any) -> None:
+        self.batches.load_state_dict(state)  # type: ignore[attr-defined]
 
 
 class Streamed(Source):
@@ -50,6 +60,7 @@ class Streamed(Source):
         self._reader = _Reader(loader, plan)
         self._stateful = not loader.num_workers and plan.tail != "pad" and _resumes_exactly(self.dataset)
         self._may_be_spent = False
+        self._is_pipe = isinstance(self.dataset, data.IterDataPipe)
 
     def must_agree(self, micro: int | None) -> bool:
         return True
@@ -90,6 +101,8 @@ class Streamed(Source):
             return
         if not direct:
             with generators:
+                if self._is_pipe and not self.seeds.is_legacy:
+                    _seed_pipe(self.dataset, _draw_pipe_seed(self.own_generator))
                 self.draw_base_seed(epoch, draws)
         batches = self._read(generators, request, direct)
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
@@ -139,6 +152,9 @@ class Streamed(Source):
         if draws.start is not None and draws.takes_base_seed:  # the loader workers get plain PyTorch's seeds
             seeds.set_state(draws.start["torch"])
             with generators:
+                if self._is_pipe:
+                    _draw_pipe_seed(None)
+                    _draw_pipe_seed(None)  # with loader workers there is a second, which is not used
                 self.draw_base_seed(epoch, draws)
             draws.note_first_batch()
         self._reader.settings.numpy()[:] = (
@@ -146,8 +162,11 @@ class Streamed(Source):
             order_seed,
             self.load_seed(request),
             request.micro_batch_size or 0,
+            _draw_pipe_seed(seeds) if self._is_pipe else 0,
         )
         items = self.through_workers(self._reader, None, seeds)
+        if self._is_pipe:
+            _draw_pipe_seed(seeds)
         if not self._reader.collates:
             for share in planning.shares(map(pickling.decode, items), self.plan, request.skip):
                 yield self._collate(share, request)
@@ -171,8 +190,9 @@ class _Reader(data.IterableDataset[Any]):
         # Dealing and padding need the order in which the loader workers' batches interleave, so
         # there they hand over raw samples.
         self.collates = plan.split != "batches" and plan.tail != "pad"
-        # Epoch, order seed, load seed, micro-batch size. Shared, so that persistent workers see it.
-        self.settings = torch.zeros(4, dtype=torch.int64, device="cpu")
+        self._is_sharded = False
+        # Epoch, order seed, load seed, micro-batch size, a DataPipe's seed. Persistent workers see changes.
+        self.settings = torch.zeros(5, dtype=torch.int64, device="cpu")
         if loader.num_workers:
             self.settings.share_memory_()
 
@@ -202,10 +222,15 @@ class _Reader(data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """In a loader worker."""
-        epoch, order_seed, load_seed, micro = self.settings.tolist()
+        epoch, order_seed, load_seed, micro, pipe_seed = self.settings.tolist()
         worker = data.get_worker_info()
         assert worker is not None
         set_dataset_epoch(self._dataset, epoch)
+        if isinstance(self._dataset, data.IterDataPipe):  # torch does this only for a loader's own data set
+            if not self._is_sharded:
+                graph_settings.apply_sharding(self._dataset, worker.num_workers, worker.id)
+                self._is_sharded = True
+            _seed_pipe(self._dataset, pipe_seed)
         if self._persistent:  # torch seeds it only once, so a resumed run would shuffle otherwise
             rng.seed_all(rng.derive(order_seed, worker.id))
         batches = self.batches({"ended": False})
@@ -221,6 +246,18 @@ class _Reader(data.IterableDataset[Any]):
             yield outline, collated
 
 
+def _draw_pipe_seed(generator: torch.Generator | None) -> int:
+    """As a DataLoader does, before its other draws."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+def _seed_pipe(pipe: data.IterDataPipe[Any], seed: int) -> None:
+    graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(seed))
+
+
 def _resumes_exactly(dataset: Any) -> bool:
+    if isinstance(dataset, Iterated):
+        loader: Any = dataset.batches
+        return is_torchdata_loader(loader) and not huggingface.has_shuffle_buffer(loader.dataset)
     has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
     return has_state and not huggingface.has_shuffle_buffer(dataset)

@@ -81,11 +81,11 @@ class Agent(LocalElasticAgent):
         for process in self._processes.values():
             process.send_signal(number)
 
-    def sweep(self, number: int = signal.SIGKILL) -> None:
-        """Signal each worker's process group, which holds its loader workers even after its death."""
+    def sweep(self) -> None:
+        """Kill each worker's process group, which holds its loader workers even after its death."""
         for process in self._processes.values():
             with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is gone
-                os.killpg(process.pid, number)
+                os.killpg(process.pid, signal.SIGKILL)
 
     def _invoke_run(self, role: str = "default") -> Any:
         try:

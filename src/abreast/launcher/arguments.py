@@ -12,6 +12,7 @@ import torch
 from torch.distributed.run import get_args_parser
 
 _OWN = "abreast launch"
+_MAX_PORT = 65535
 _REFUSED = ("use_deepspeed", "use_fsdp", "use_megatron_lm", "tpu", "config_file")
 
 
@@ -60,7 +61,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--multi-gpu", "--multi_gpu", action="store_true", help="fail unless there is an accelerator")
     with contextlib.suppress(argparse.ArgumentError):  # a newer torchrun has the flag already
         add("--shutdown-timeout", "--shutdown_timeout", type=int, help="seconds from SIGTERM to SIGKILL")
-    parser.set_defaults(nproc_per_node=None, master_port=None)
+    # Operators such as Kubeflow's give torchrun's flags as variables. Any flag overrides those.
+    parser.set_defaults(nproc_per_node=None, master_port=os.environ.get("PET_MASTER_PORT"))
     if parser.get_default("shutdown_timeout") is None:
         parser.set_defaults(shutdown_timeout=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"))
     for name in _REFUSED:
@@ -75,8 +77,25 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         fail(_OWN, f"--shutdown-timeout {args.shutdown_timeout} is negative; give 0 or more seconds")
     if args.run_path:
         fail(_OWN, "--run-path is not needed, since scripts always run that way; leave it out")
+    _check_place(args)
     args.nproc_per_node = str(_workers_per_machine(args))
+    if args.nproc_per_node.lstrip("-").isdecimal() and int(args.nproc_per_node) < 1:
+        fail(_OWN, f"--nproc-per-node {args.nproc_per_node} starts no worker; give 1 or more")
     return args
+
+
+def _check_place(args: argparse.Namespace) -> None:
+    sizes = args.nnodes.split(":")
+    if len(sizes) > 2 or not all(map(str.isdecimal, sizes)) or not 1 <= int(sizes[0]) <= int(sizes[-1]):
+        fail(_OWN, f"--nnodes {args.nnodes} is not valid; give a count of machines, or a range such as 1:4")
+    if args.rdzv_backend == "static" and not 0 <= args.node_rank < int(sizes[-1]):
+        fail(
+            _OWN,
+            f"--node-rank {args.node_rank} does not fit --nnodes {args.nnodes}; give the number of machines "
+            "with --nnodes, and count their ranks from 0",
+        )
+    if args.master_port is not None and not 0 <= args.master_port <= _MAX_PORT:
+        fail(_OWN, f"--master-port {args.master_port} is not a port; give one up to {_MAX_PORT}")
 
 
 def _check_script(args: argparse.Namespace) -> None:
@@ -105,4 +124,6 @@ def _workers_per_machine(args: argparse.Namespace) -> int | str:
                 f"{args.num_processes} processes do not divide over {args.nnodes} machines; change either",
             )
         return int(args.num_processes // max(int(machines), 1))
-    return given[0] if given else max(devices, 1)
+    if given:
+        return given[0]
+    return os.environ.get("PET_NPROC_PER_NODE") or max(devices, 1)

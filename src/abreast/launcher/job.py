@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.run import config_from_args
 
-from abreast.launcher import arguments, failures, worker
+from abreast.launcher import arguments, failures, machine, worker
 from abreast.launcher.agent import LOOPBACK, Agent, LoopbackRendezvous
 from abreast.preemption import SIGNALS
 from abreast.world import address_towards
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
             agent = _make_agent(args, Path(scratch))
         except (ValueError, AssertionError, RuntimeError) as error:  # torch's checks of its flags
             arguments.fail(
-                "abreast launch", f"{error or 'a flag is out of range'} (see `abreast launch --help`)"
+                "abreast launch", f"{str(error) or 'a flag is out of range'} (see `abreast launch --help`)"
             )
         code = _run(agent)
         if agent.failures and outcome:
@@ -80,8 +80,9 @@ def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
     threads_given = "OMP_NUM_THREADS" in os.environ
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or torch prints a warning
     config, program, program_args = config_from_args(args)
+    machine.allow_open_files(config.nproc_per_node)
     if not threads_given:
-        os.environ["OMP_NUM_THREADS"] = str(max(_cores() // config.nproc_per_node, 1))
+        os.environ["OMP_NUM_THREADS"] = str(max(machine.cores() // config.nproc_per_node, 1))
     handled = [name for name in config.signals_to_handle.split(",") if name not in ("SIGTERM", "SIGUSR1")]
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(handled)
     # A set of strings must have one order on all workers and machines, and after a restart.
@@ -107,6 +108,10 @@ def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
         )
         if config.rdzv_backend == "static":
             place.update(master_addr=host, master_port=host_port)
+        else:
+            # torch tells where the workers' shared store is only in an agent's first round, so a machine
+            # that joins later would wait in vain. This gives each round a store of its own.
+            os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
         handler = registry.get_rendezvous_handler(
             RendezvousParameters(
                 config.rdzv_backend,
@@ -136,16 +141,6 @@ def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
         start_method=config.start_method,
         log_line_prefix_template=config.log_line_prefix_template,
     )
-
-
-def _cores() -> int:
-    """Physical cores, as torch counts them, within this process's affinity and its container's quota."""
-    cores = torch.get_num_threads()
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return cores if quota == "max" else min(cores, max(int(quota) // int(period), 1))
 
 
 if __name__ == "__main__":

@@ -108,11 +108,14 @@ def check_optimizer(optimizer: torch.optim.Optimizer, shard: bool) -> None:
 
 
 def move_state(optimizer: torch.optim.Optimizer) -> None:
-    """State that was made before the model moved follows its parameter."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, torch.Tensor):
+    """State that was made before the model moved follows its parameter. As in torch, `step` stays on the
+    host unless the optimizer's kernels read it."""
+    for group in optimizer.param_groups:
+        moves_step = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
             for key, value in state.items():
-                if isinstance(value, torch.Tensor) and key != "step":
+                if isinstance(value, torch.Tensor) and (key != "step" or moves_step):
                     state[key] = value.to(parameter.device)
 
 
