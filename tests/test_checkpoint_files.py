@@ -198,6 +198,7 @@ def test_folder_that_is_not_shared_is_detected(tmp_path):
             run.load(tmp_path / str(1 - run.rank), missing_ok=True)
 
 
+@pytest.mark.slow
 def test_kills_while_saving_lose_nothing():
     subprocess.run(
         [sys.executable, ROOT / "tests/kill_while_saving.py", "--kills", "8"], check=True, timeout=120

@@ -32,6 +32,7 @@ def test_verify_names_a_planted_fault(tmp_path, fault, expected):
     assert result.returncode == 1 and re.search(expected, result.stdout), result.stdout
 
 
+@pytest.mark.slow
 def test_verify_passes_a_sound_script_and_leaves_its_checkpoints_alone(tmp_path):
     result = cli("verify", "-n", 2, "--no-dropout", ROOT / "tests/planted.py", "dropout", tmp_path)
     assert result.returncode == 0 and "SAME: the first 5 updates" in result.stdout, result.stdout

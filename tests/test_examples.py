@@ -43,6 +43,7 @@ def test_gpt_learns_alike_on_1_and_3_workers_and_resumes(text, tmp_path):
     assert "Resumed at update" in resumed and losses(resumed)[-1] == together[-1]
 
 
+@pytest.mark.slow
 def test_digits_accuracy_is_the_same_on_any_worker_count():
     outputs = {call(workers, output_of, "classify_digits.py")[0] for workers in (1, 2, 3)}
     assert len(outputs) == 1 and int(re.findall(r"\((\d+) of 499\)", outputs.pop())[-1]) > 480

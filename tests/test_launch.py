@@ -109,13 +109,17 @@ def test_the_first_failure_is_printed_last(tmp_path, fault, code, last_line, als
     assert result.returncode == code and last_line in result.stderr.splitlines()[-1] and also in result.stderr
 
 
+@pytest.mark.slow
 def test_killed_three_times_and_restarted(tmp_path):
     result = cli("launch", "-n", 2, "--max-restarts", 3, JOB, tmp_path, "--fault", "kill")
     assert result.returncode == 0 and result.stderr.count("killed by SIGKILL") == 3
     assert weights(result.stdout) == alone()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGTERM))],
+)
 def test_nothing_is_left_behind_and_only_loopback_listens(tmp_path, number):
     shared = set(os.listdir("/dev/shm"))
     arguments = command("launch", "-n", 2, JOB, tmp_path, "--fault=sleep", "--loader-workers=1")
@@ -166,6 +170,7 @@ def test_bad_flags_get_one_line(capsys, arguments, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_launching_a_cell_twice_in_a_real_kernel(tmp_path):
     from jupyter_client import KernelManager
 
@@ -203,6 +208,7 @@ def test_function_that_cannot_travel():
         abreast.launch(lambda: unpicklable, num_workers=2)
 
 
+@pytest.mark.slow
 def test_workers_have_one_hash_seed(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     first, second = abreast.launch(lambda: list(set(map(str, range(30)))), num_workers=2, options=["--cpu"])

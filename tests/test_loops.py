@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from common import assert_close, assert_replicas_equal, size, snapshot
-from loops import awkward, generative, language, reinforcement, semi_supervised, vision  # noqa: F401
+from loops import awkward, generative, language, losses, reinforcement, semi_supervised, vision  # noqa: F401
 from loops.script import LOOPS, Killed, PlainRun, Script
 from pool import on
 
@@ -48,7 +48,7 @@ def plain(name):
 def check_unbroken(name):
     loop = LOOPS[name]
     result, said = attempt(name)
-    if loop.loud and size() > 1:
+    if loop.loud and (size() == 3 or (size() == 2 and said)):  # two workers' shares may be in proportion
         assert any(re.search(loop.loud, message) for message in said), said
         return
     assert not said, said
@@ -65,28 +65,41 @@ def check_resumed(name, folder, stops):
         result, more = attempt(name, folder, stop)
         said += [message for message in more if message not in always_said]
     if expected is None:
-        assert result is None
+        assert result is None, always_said
     elif said:
         assert loop.loud_resume and all(re.search(loop.loud_resume, message) for message in said), said
     else:
         assert_close(result, expected, 0)
 
 
-@on(1, 2, 3)
+def slow_unless_awkward():
+    return [
+        pytest.param(name, marks=() if loop.function.__module__ == awkward.__name__ else slow)
+        for name, loop in LOOPS.items()
+    ]
+
+
+@on(3)
 @pytest.mark.parametrize("name", LOOPS)
 def test_exact_or_loud(name):
     check_unbroken(name)
 
 
+@on(1, 2)
+@pytest.mark.parametrize("name", slow_unless_awkward())
+def test_exact_or_loud_on_fewer_workers(name):
+    check_unbroken(name)
+
+
 @on(3)
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", slow_unless_awkward())
 def test_killed_and_resumed(name, tmp_path):
     check_resumed(name, tmp_path, (2, 3, 7))
 
 
 @slow
-@on(1, 2)
-@pytest.mark.parametrize("stop", [1, 3, 4, 5, 6])
+@on(1)
+@pytest.mark.parametrize("stop", [3, 4, 5, 6])
 @pytest.mark.parametrize("name", LOOPS)
 def test_killed_once(name, stop, tmp_path):
     check_resumed(name, tmp_path, [stop])

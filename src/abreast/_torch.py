@@ -3,6 +3,7 @@
 import datetime
 import functools
 import inspect
+import math
 import sys
 import types
 from collections import OrderedDict
@@ -89,14 +90,34 @@ def saved_reduction(node: Node) -> int | None:
     return getattr(node, "_saved_reduction", None)
 
 
-def saved_total_weight(node: Any) -> float:
+def _saved(node: Node, name: str) -> Any:
+    """None once a backward pass has freed it."""
+    try:
+        return getattr(node, f"_saved_{name}")
+    except RuntimeError:
+        return None
+
+
+def saved_total_weight(node: Node) -> float | None:
     """Of a negative log-likelihood: its targets, without ignored ones and with their classes' weights."""
-    return float(node._saved_total_weight)
+    total = _saved(node, "total_weight")
+    return None if total is None else float(total)
 
 
-def saved_targets_key(node: Any) -> tuple[int, int, float]:
-    targets = node._saved_target
-    return targets.data_ptr(), targets.numel(), saved_total_weight(node)
+def saved_targets_key(node: Node) -> tuple[int, int] | None:
+    targets = _saved(node, "target")
+    return None if targets is None else (targets.data_ptr(), targets.numel())
+
+
+def saved_constant(node: Node, is_first: bool) -> tuple[float, bool]:
+    """Of a product or a quotient: one side, or NaN if it is no single number; and whether it was a tensor."""
+    value = _saved(node, "self" if is_first else "other")
+    if not isinstance(value, torch.Tensor):
+        return (math.nan if value is None else abs(value)), False
+    # torch wraps a Python number in a tensor that any other overrules in type promotion.
+    narrow = torch.zeros((), dtype=torch.float16 if value.is_floating_point() else torch.int8, device="cpu")
+    is_number = value.dtype.itemsize == 8 and torch.result_type(value, narrow) == narrow.dtype
+    return (abs(value.item()) if value.numel() == 1 else math.nan), not is_number
 
 
 def reduced_shape(node: Any) -> tuple[int, ...]:
@@ -105,7 +126,8 @@ def reduced_shape(node: Any) -> tuple[int, ...]:
 
 
 def output_shape(node: Any) -> tuple[int, ...]:
-    return tuple(node._input_metadata[0].shape)
+    metadata = node._input_metadata[0]
+    return (0, 0) if metadata.is_nested_tensor else tuple(metadata.shape)
 
 
 def metadata(node: Node) -> dict[str, Any]:

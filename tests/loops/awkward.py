@@ -31,6 +31,43 @@ def reads_one_batch_ahead(run, script):
 
 
 @loop
+def reads_ahead_and_steps_a_scheduler_after_each_epoch(run, script):
+    model, optimizer, loader = setup(run)
+    scheduler = run.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5))
+    for _ in script.epochs(loader):
+        for x, y in one_ahead(loader):
+            run.backward(squared(model, x, y))
+            script.update(optimizer)
+        scheduler.step()
+    return model
+
+
+@loop
+def keeps_the_iterator_of_a_look(run, script):
+    model, optimizer, loader = setup(run)
+    script.load()
+    next(_kept := iter(loader))
+    for _ in range(getattr(loader, "epoch", 0), 3):
+        for x, y in loader:
+            run.backward(squared(model, x * 0.9, y))
+            script.update(optimizer)
+    return model
+
+
+@loop
+def shares_a_generator_with_its_validation(run, script):
+    generator = torch.Generator().manual_seed(3)
+    model, optimizer, loader = setup(run, batches(generator=generator))
+    validation = run.prepare(batches(12, 6, generator=generator))
+    for _ in script.epochs(loader):
+        for x, y in loader:
+            run.backward(squared(model, x, y))
+            script.update(optimizer)
+        scores = torch.cat([run.gather(model(x).detach()) for x, _ in validation])
+    return model, scores
+
+
+@loop
 def fetches_between_forward_and_backward(run, script):
     model, optimizer, loader = setup(run)
     for _ in script.epochs(loader):
@@ -278,7 +315,7 @@ def sums_by_hand_and_says_so(run, script):
     return model
 
 
-@loop
+@loop(loud_resume="saved in its last turn")
 def makes_a_loader_for_each_epoch(run, script):
     model = net()
     model, optimizer = run.prepare(model, sgd(model))

@@ -58,10 +58,29 @@ def count_kept(samples: Sequence[Any], batch: object) -> int:
         return 0
     arrays = [field for field in fields if isinstance(field, _ARRAYS) and field.ndim]
     present = [sample for sample in samples if sample is not None]
+    if present and (kept := _count_transposed(batch, present[0])) is not None and kept < len(present):
+        return kept
     if arrays and len(arrays[0]) < len(present) and _is_stack_of_samples(arrays, present):
         return len(arrays[0])
     refilled = bool(arrays) and len(arrays[0]) == count and _is_stack_of_samples(arrays, present)
     return count if refilled else len(present)
+
+
+def _count_transposed(batch: object, sample: object) -> int | None:
+    """The samples in `zip(*samples)`, which has a sequence for each field of a sample."""
+    if not (isinstance(batch, (tuple, list)) and isinstance(sample, (tuple, list))):
+        return None
+    fields = [field for field in batch if isinstance(field, (tuple, list))]
+    if not len(fields) == len(batch) == len(sample) or len({len(field) for field in fields}) > 1:
+        return None
+    # A list of as many samples as there are fields looks much the same, but its items do not line up.
+    pairs = zip(fields, sample, strict=True)
+    lines_up = all(_form(item) == _form(part) for field, part in pairs for item in field)
+    return len(fields[0]) if lines_up and len(set(map(_form, sample))) > 1 else None
+
+
+def _form(value: object) -> tuple[type, object]:
+    return type(value), getattr(value, "ndim", None)
 
 
 def _is_stack_of_samples(arrays: list[Any], samples: Sequence[Any]) -> bool:

@@ -30,11 +30,15 @@ class Rows(NamedTuple):
         return cls(ticket.length, ticket.num_real)
 
     @classmethod
-    def of_pass(cls, finished: Pass) -> "Rows":
+    def of_pass(cls, finished: Pass, turns: int) -> "Rows":
+        """Of all its turns, or of all but the last."""
         handouts = finished.handouts
-        if finished.num_turns == 1:
-            return cls(handouts.rows, handouts.num_real)
-        return cls(handouts.rows, handouts.num_real, handouts.runs, is_pass=True)
+        rows, num_real, runs = handouts.rows, handouts.num_real, handouts.runs
+        if turns < finished.num_turns and runs:
+            last_rows, last_real, repeats = runs[-1]
+            rows, num_real = rows - last_rows, num_real - last_real
+            runs = [*runs[:-1], [last_rows, last_real, repeats - 1]]
+        return cls(rows, num_real) if turns == 1 else cls(rows, num_real, runs, is_pass=True)
 
 
 Readings = list[dict[Hashable, Rows]]
@@ -99,6 +103,8 @@ def _choose_reading(
     if not max(fits.values()) and min(rank_of[name] for name in common) > 0 and not any(readings[0][0]):
         return None, None
     best = [name for name in common if scores[name] == min(scores.values())]
+    if not max(fits.values()) and all(common[name][0].is_pass for name in best):
+        best = best[-1:]  # whichever it is, its rows cannot be told apart
     if len({_effect(common[name]) for name in best}) > 1:
         raise AbreastError(if_unknown)
     return best[-1], common[best[-1]]
@@ -128,7 +134,7 @@ def _effect(rows: list[Rows]) -> Hashable:
     """Readings with the same effect give the same result."""
     if all(own.length == own.num_real and not own.is_pass for own in rows):
         return None
-    return tuple((own.length, own.num_real, own.is_pass) for own in rows)
+    return tuple((own.length, own.num_real, own.is_pass, repr(own.runs)) for own in rows)
 
 
 def to_plain(value: Any) -> object:

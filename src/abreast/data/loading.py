@@ -10,6 +10,7 @@ from abreast.data.position import History, Position
 from abreast.data.randomness import RandomScopes
 from abreast.data.seeds import Seeds
 from abreast.data.source import Place, Source
+from abreast.errors import warn
 from abreast.progress import Progress
 
 
@@ -37,4 +38,9 @@ class Loading:
         if saved is not None:
             self.unclaimed = [other for other in self.unclaimed if other is not saved]
             position.restore(saved.place, saved.history)
+            if position.length.is_last(saved.place.turn):
+                warn(
+                    "this loader continues the one that was saved in its last turn, and so its first pass is "
+                    "empty; if the script has gone on to the next epoch, save after the loop over the loader"
+                )
         return position

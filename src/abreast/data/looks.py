@@ -46,6 +46,7 @@ class Looks:
         self._after_turns, self._after_epochs = _Rhythm(), _Rhythm()
         self._loaded: rng.State | None = None  # the outer state, for as long as it may have to be restored
         self._loaded_inside_a_pass = False
+        self._awaits_resumed_pass = False
         self._to_repeat: list[int] = []  # the saved run's `since_backward`
         self._since_load: list[Pass] = []
         self._epoch_was_read = False
@@ -63,6 +64,7 @@ class Looks:
         self._loaded = self._scopes.outer_state() if self._seeds.number is None else None
         self._loaded_inside_a_pass, self._since_load, self._since_save = inside_a_pass, [], None
         self._to_repeat = list(since_backward) if inside_a_pass else []
+        self._awaits_resumed_pass = inside_a_pass
 
     def note_save(self, inside_a_pass: bool) -> None:
         self._since_save, self._saved_inside_a_pass = [], inside_a_pass
@@ -73,20 +75,29 @@ class Looks:
     def note_epoch_read(self) -> None:
         """The script has reached its loop over the epochs. Later looks belong to the epoch that follows."""
         self._epoch_was_read = True
-        if not self._loaded_inside_a_pass:
+        if not (self._loaded_inside_a_pass or self._scopes.inside_a_pass):
             self._undo_opening_looks()
             self._loaded = None
 
-    def note_iter(self, loader: int, resumes_inside_a_pass: bool) -> None:
-        if self._loaded is None:
+    def note_iter(self, loader: int, resumes_inside_a_pass: bool, peeks: int) -> None:
+        """`peeks` counts the iterators over this loader that are kept after their first batch."""
+        if self._loaded is None or self._scopes.num_passes > peeks:
             return
-        looked = any(look.exhausted or look.source.number == loader for look in self._since_load)
+        looked = peeks or any(look.exhausted or look.source.number == loader for look in self._since_load)
         reseeded = torch.initial_seed() != rng.seed_of(self._loaded["torch"])
         if resumes_inside_a_pass or (looked and not reseeded):
             self._undo_opening_looks()
 
     def note_turn(self, running: Pass) -> None:
         """The pass has read a turn, or found that there is none."""
+        if running.start.draws is not None:
+            self._awaits_resumed_pass = False
+        elif self._awaits_resumed_pass and running.trained and running.exhausted:
+            self._awaits_resumed_pass = False
+            warn(
+                "the checkpoint was saved inside a loop over another loader, and the resumed script has "
+                "trained a whole pass before it; if that pass was done already, skip it by its loader.epoch"
+            )
         if running.trained and self._since_backward:
             self._note_looks_before(running, self._after_turns, self._saved_inside_a_pass)
         if running.trained and self._saved_inside_a_pass:
@@ -128,5 +139,5 @@ class Looks:
                 warn(_LOOK_AFTER_SAVE)
 
     def _undo_opening_looks(self) -> None:
-        if self._loaded is not None and not self._scopes.inside_a_pass:
+        if self._loaded is not None:
             self._scopes.update_outer(self._loaded)

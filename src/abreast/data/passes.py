@@ -69,6 +69,7 @@ class Pass:
         self.exhausted = False
         self.has_fillers = False  # on any worker, as far as this one knows
         self.is_read_ahead = False  # whether the loop holds batches beyond the one that it trains on
+        self.was_read_ahead = False
         self.precedes_training = not progress.has_trained
         self._progress = progress
         self._scopes = scopes
@@ -96,6 +97,11 @@ class Pass:
     def is_loop(self) -> bool:
         """A look at the first batch is none."""
         return self.num_turns > 1 or self.trained
+
+    @property
+    def is_peek(self) -> bool:
+        """Whether it is an iterator that is kept after its first batch, so far with no training."""
+        return self.active and self.num_turns == 1 and not self.trained
 
     @property
     def awaits_backward(self) -> bool:
@@ -152,6 +158,7 @@ class Pass:
         self.trained_at = self._progress.updates
         if self.trained_on is None or ticket.turn > self.trained_on.turn:
             self.trained_on, self.is_read_ahead = ticket, ticket.turn < self.turn
+            self.was_read_ahead |= self.is_read_ahead
 
     def end(self) -> None:
         if self.active:

@@ -29,6 +29,7 @@ class History:
     looks_before_training: int = 0  # whole ones, which a resumed script is going to make again
     turns_before_break: int | None = None  # in a loop that ends its epochs by leaving them
     reads_ahead: bool = False
+    trains_by_hand: bool = False  # with `next`, which is then no sign of a look
 
 
 class Position:
@@ -49,14 +50,15 @@ class Position:
         self._looks_as_epochs = 0  # which stop counting if an optimizer is prepared later
         self._loaded: Place | None = None  # a checkpoint's, until an epoch has used it
         self._looks_to_repeat = 0
-        self._driven_by_hand: set[Pass] = set()  # by `next`, and so never asked for a batch after the last
+        self._driven_by_hand: set[Pass] = set()  # by `next`, and so perhaps never asked to go past their end
         self._ended_with_partner: Pass | None = None
         self._saved_at: tuple[Pass, int] | None = None  # a turn after which the loop may have left for good
 
     @property
     def epoch(self) -> int:
         """The number of the pass that is running, or else of the next one."""
-        if running := [own for own in self._passes if own.active and not self._is_over(own)]:
+        running = [own for own in self._passes if own.active and not self._is_over(own)]
+        if running and self._pending_place is None:  # a look may have passed over a loaded place
             return running[-1].epoch
         return self._next_epoch()
 
@@ -79,7 +81,8 @@ class Position:
 
     def note_iter(self) -> None:
         """The script has called `iter`. The pass itself begins with the first batch."""
-        self._looks.note_iter(self.source.number, self.resumes_inside_a_pass)
+        peeks = sum(own.is_peek for own in self._driven_by_hand)
+        self._looks.note_iter(self.source.number, self.resumes_inside_a_pass, peeks)
         if self.resumes_inside_a_pass or self.source.loader.num_workers:
             return  # with workers, a DataLoader makes all its first draws at once
         if self._takes_global_base_seed(self._next_epoch()):
@@ -146,8 +149,8 @@ class Position:
         """A scheduler that stands at the current epoch shows that the code after its loop has yet to run."""
         self._remember_training()
         current = self._pass_to_resume()
-        if current is None and self._pending_place is not None:
-            return self._pending_place
+        if current is None and (loaded := self._pending_place) is not None and self._is_kept(loaded):
+            return loaded
         if current is None or (self._is_over(current) and not self._end_is_due(current, scheduled_epochs)):
             return Place(self._next_epoch(), source=self.source.state_dict(None, True))
         if current is not self._passes[-1] and self._passes[-1].active and not current.active:
@@ -184,6 +187,10 @@ class Position:
     def _pending_place(self) -> Place | None:
         return self._loaded if self._last_epoch is None else None
 
+    def _is_kept(self, loaded: Place) -> bool:
+        """From looks. A loader that only ever serves looks moves on with them, as it did before the save."""
+        return self.history.has_trained or loaded.position > 0 or loaded.draws is not None
+
     def _next_epoch(self) -> int:
         last = self._last_epoch
         if last is not None:
@@ -212,9 +219,9 @@ class Position:
         return left_on_purpose or trained_elsewhere_since or self.length.is_last(turn)
 
     def _end_is_due(self, own: Pass, scheduled_epochs: Collection[object]) -> bool:
-        """Whether a `for` loop was left in its last turn, and before a scheduler's step for that epoch."""
-        was_left = not (own.exhausted or own in self._driven_by_hand or own is self._ended_with_partner)
-        return was_left and own.epoch in scheduled_epochs and self.length.is_last(self._reached(own)[1])
+        """Whether the loop may still be in its last turn, and a scheduler has not had that epoch's step."""
+        has_left = own is self._ended_with_partner or (own.exhausted and not self.history.reads_ahead)
+        return not has_left and own.epoch in scheduled_epochs and self.length.is_last(self._reached(own)[1])
 
     def _pass_to_resume(self) -> Pass | None:
         last, newest = self._last_epoch, self._passes[-1] if self._passes else None
@@ -236,12 +243,12 @@ class Position:
                 "a pass with no backward saw only what was left of the resumed epoch; to look at all of "
                 "the data, iterate under torch.no_grad(), or before run.load"
             )
-        if self._passes:
+        if self._passes and self._is_kept(loaded):
             self.source.load_state_dict(loaded.source)  # a look has moved it
         is_look = self._progress.has_optimizer and (self._looks_to_repeat > 0 or not torch.is_grad_enabled())
         if is_look and loaded.position:
             return Place(epoch, is_look=True)
-        if by_hand and self.length.is_last(loaded.turn):
+        if by_hand and not self.history.trains_by_hand and self.length.is_last(loaded.turn):
             return Place(epoch + 1)
         return loaded
 
@@ -268,7 +275,8 @@ class Position:
 
     def _remember_training(self) -> None:
         self.history.has_trained |= any(own.trained for own in self._passes)
-        self.history.reads_ahead |= any(own.is_read_ahead for own in self._passes)
+        self.history.trains_by_hand |= any(own.trained for own in self._driven_by_hand)
+        self.history.reads_ahead |= any(own.was_read_ahead for own in self._passes)
 
     def _forget_old_passes(self) -> None:
         """At the start of a pass. It also shows how the loop ends its epochs."""

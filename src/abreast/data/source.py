@@ -181,6 +181,10 @@ class Source(abc.ABC):
         with starting_loader_workers((user.multiprocessing_context or multiprocessing).get_start_method()):
             return iter(self._inner)
 
+    def release(self) -> None:
+        """End persistent loader workers now, and not whenever the collector comes."""
+        self._inner = None
+
     def pinned(self, batches: list[Batch]) -> list[Batch]:
         """For batches that are made in this process."""
         if self.loader.pin_memory and self.group.device.type != "cpu":

@@ -23,6 +23,9 @@ class Ticket(NamedTuple):
         """What the other workers' tickets for the same global batch have in common. It sorts by age."""
         return self.loader, self.pass_number, self.turn, -1 if self.micro_batch is None else self.micro_batch
 
+    def is_in_turn_of(self, other: "Ticket") -> bool:
+        return (self.loader, self.pass_number, self.turn) == (other.loader, other.pass_number, other.turn)
+
     @property
     def is_filler(self) -> bool:
         return self.filler_rows > 0 and self.rows == 0

@@ -71,9 +71,9 @@ class Batches:
         self._forward: Evidence | None = None  # of the outermost one that is running
         self._depth = 0
         self._for_backward: list[Evidence] = []  # forwards with a graph, since the last backward
-        self._for_metrics: list[Evidence] = []  # forwards and backwards, since the last metric or update
+        self._for_metrics: list[Evidence] = []  # forwards and backwards, since the last metric
         # A stale list still stands, until the next forward replaces it.
-        self._backward_is_stale = self._metrics_are_stale = False
+        self._backward_is_stale = self._metrics_are_stale = self._update_has_come = False
         self._recent: deque[Issued] = deque(maxlen=_NUM_RECENT)
         self.last_was_evaluation = False
 
@@ -126,7 +126,7 @@ class Batches:
         self.outstanding.note_use(known)
 
     def note_update(self) -> None:
-        self._metrics_are_stale = self._backward_is_stale = True
+        self._backward_is_stale = self._update_has_come = True
         self.outstanding.note_update()
 
     def clear(self) -> None:
@@ -191,7 +191,11 @@ class Batches:
 
     def _note_use(self, evidence: Evidence, known: frozenset[Issued] | None = None) -> None:
         if self._metrics_are_stale:
-            self._for_metrics, self._metrics_are_stale = [], False
+            self._for_metrics = []
+        elif self._update_has_come:  # a loop may still log what it has computed from its current batches
+            current = {issued for issued in self.outstanding.batches() if issued.origin.active}
+            self._for_metrics = [old for old in self._for_metrics if old.known and old.known <= current]
+        self._metrics_are_stale = self._update_has_come = False
         self._for_metrics = [*self._for_metrics[-_MAX_FORWARDS:], evidence]
         self.outstanding.note_use(evidence.known if known is None else known)
 
@@ -203,7 +207,7 @@ class Batches:
                 return Attribution([only], known)
         elif len(self.book) <= _FEW_STORAGES:
             ticket, alive = only.ticket, itertools.islice(self.book.alive(), 4 * _FEW_STORAGES)
-            if all(other.ticket.name[:3] == ticket.name[:3] for other in alive):
+            if all(other.ticket.is_in_turn_of(ticket) for other in alive):
                 return Attribution([only])
         return None
 

@@ -11,14 +11,17 @@ from typing import NamedTuple
 
 from abreast.errors import AbreastError, warn
 from abreast.step.batches import Attribution
+from abreast.step.graph import LossReading
 from abreast.sync import Objection
 
 
 class Topic(enum.IntEnum):
     BATCH = enum.auto()  # the weights that the candidate batches would give, as fractions of their sum
     SUMMED = enum.auto()  # whether the loss is a sum
-    SUM_AMONG_OTHERS = enum.auto()  # that one of its terms is, and others cannot be read
+    SUM_AMONG_OTHERS = enum.auto()  # that one of its terms is, though the whole cannot be read as one
     COUNTS = enum.auto()  # the targets of the cross-entropies among other terms, for each unit of weight
+    CONSTANT = enum.auto()  # the number by which a lone cross-entropy is multiplied
+    BY_SAMPLE = enum.auto()  # whether the loss is a mean of each sample's own cross-entropy
 
 
 class Claim(NamedTuple):
@@ -40,8 +43,21 @@ def about_batch(attribution: Attribution, weights: Sequence[float]) -> frozenset
     return frozenset((Claim(Topic.BATCH, (fractions, attribution.by_length_alone)),))
 
 
-def about_counts(counts: Sequence[float], weight: float) -> Claim:
-    return Claim(Topic.COUNTS, frozenset(float(f"{count / weight:.5g}") for count in counts))
+def about_terms(
+    stated: frozenset[Claim], reading: LossReading, weight: float, rows: int | None
+) -> frozenset[Claim]:
+    """`stated`, and what a loss's graph leaves in doubt."""
+    if reading.counts:
+        stated |= {Claim(Topic.COUNTS, frozenset(float(f"{count / weight:.5g}") for count in reading.counts))}
+    elif reading.is_by_sample:
+        stated |= {Claim(Topic.BY_SAMPLE, True)}
+    elif rows == 1 and reading.targets not in (None, 1):  # a loop over one sample looks just the same
+        stated |= {Claim(Topic.BY_SAMPLE, False)}
+    if reading.constant != 1:
+        stated |= {Claim(Topic.CONSTANT, float(f"{reading.constant:.6g}"))}
+    if reading.has_sum:
+        stated |= {Claim(Topic.SUM_AMONG_OTHERS, True)}
+    return stated
 
 
 def check(claims: Collection[Hashable], call: str) -> None:
@@ -67,11 +83,18 @@ def warn_of_terms(claims: Collection[Hashable], num_workers: int) -> set[Topic]:
             "to the workers' samples, so the result depends on the number of workers; call run.backward "
             "once for each term, or pass weight= if all terms are means over the same items"
         )
+    for topic in (Topic.CONSTANT, Topic.BY_SAMPLE):
+        if _count(claims, topic) > 1:
+            warned.add(topic)
+            warn(
+                "the workers scale their cross-entropies differently, so the loss may be no mean over its "
+                "targets, for which it is taken; pass weight=, with the count of the items in its mean"
+            )
     if _count(claims, Topic.SUM_AMONG_OTHERS) and num_workers > 1:
         warned.add(Topic.SUM_AMONG_OTHERS)
         warn(
-            'the loss has a term with reduction="sum" beside others, and is taken for a mean; if all its '
-            'terms are sums over the samples, call run.backward(loss, reduction="sum")'
+            'the loss has a term with reduction="sum", scaled or beside others, and is taken for a mean; if '
+            'all its terms are sums over the samples, pass reduction="sum" to run.backward, or else weight='
         )
     return warned
 

@@ -294,6 +294,8 @@ class StepController:
         self.layers.release()
         for entry in self._registry.optimizers:
             entry.item.release()
+        for position in items(self._registry.loaders):
+            position.source.release()
 
     def _check_overflow(self, reduction: Reduction) -> None:
         if self.loss_scale is None:

@@ -25,6 +25,9 @@ class Fillers:
         if self._unseen.get(origin.source.number) is origin:
             del self._unseen[origin.source.number]
 
+    def was_seen(self, origin: Pass) -> bool:
+        return origin in self._seen
+
     def end_pass(self, ended: Pass) -> None:
         number = ended.source.number
         if number in self._unseen:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from abreast.data.passes import Pass
 from abreast.step.batches import Attribution
 
+_MAX_FINISHED = 8
+
 
 @dataclass
 class _MicroBatchLoop:
@@ -20,7 +22,7 @@ class _MicroBatchLoop:
 class Loops:
     def __init__(self) -> None:
         self.current: Pass | None = None  # the running one that yielded last
-        self.finished: Pass | None = None  # the last one to end, apart from looks at a first batch
+        self.finished: list[Pass] = []  # the last ones to end, oldest first, but for looks at a first batch
         self.just_finished = False  # whether nothing has been computed since
         self._running: list[Pass] = []
         self._micro_batches: dict[Pass, _MicroBatchLoop] = {}
@@ -59,7 +61,8 @@ class Loops:
             return
         self._running.remove(ended)
         if ended.exhausted or ended.is_loop:
-            self.finished, self.just_finished = ended, True
+            others = [own for own in self.finished[-_MAX_FINISHED:] if own.source is not ended.source]
+            self.finished, self.just_finished = [*others, ended], True
         if self.current is ended:
             # An iterator that was kept after a look at its first batch is no loop, unless it is the only one.
             loops = [other for other in self._running if other.is_loop] or self._running
@@ -69,7 +72,7 @@ class Loops:
         while self._running:
             self._running.pop().end()
         self._micro_batches.clear()
-        self.current = self.finished = None
+        self.current, self.finished = None, []
 
     def window(self) -> int:
         """The number of the window that the next backward pass adds to."""

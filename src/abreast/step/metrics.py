@@ -13,6 +13,7 @@ from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
 from abreast.data import gather as gathering
 from abreast.data.gather import Rows
+from abreast.data.passes import Pass
 from abreast.errors import AbreastError
 from abreast.step import claims, weights
 from abreast.step.batches import Attribution, Batches
@@ -20,6 +21,14 @@ from abreast.step.fillers import Fillers
 from abreast.step.loops import Loops
 from abreast.step.ticket_book import Issued
 from abreast.step.weights import Weighing, Weight
+
+
+class _Loss(NamedTuple):
+    """One that has had its backward pass."""
+
+    value: torch.Tensor
+    attribution: Attribution
+    weighing: Weighing
 
 
 class _Contribution(NamedTuple):
@@ -39,22 +48,20 @@ class Metrics:
         self._batches = batches
         self._loops = loops
         self._fillers = fillers
-        self._losses: deque[tuple[torch.Tensor, Attribution, Weighing]] = deque(maxlen=4)  # the latest
+        self._losses: deque[_Loss] = deque(maxlen=4)  # the latest
 
     def note_backward(self, loss: torch.Tensor, attribution: Attribution, weighing: Weighing) -> None:
         """Its graph is about to be freed, but the loop may yet ask for its mean."""
-        self._losses.append((loss.detach(), attribution, weighing))
+        self._losses.append(_Loss(loss.detach(), attribution, weighing))
 
-    def weigh(self, value: object, weight: Weight | None, batch: object) -> tuple[Attribution, Weighing]:
+    def weigh(self, value: Any, weight: Weight | None, batch: object) -> tuple[Attribution, Weighing]:
         loss = self._find_loss(value) if batch is None else None
-        if loss is not None and weight is None and not loss[1].summed:
-            attribution, weighing = loss
+        if loss is not None and weight is None and not loss.weighing.summed:
+            attribution, weighing = loss.attribution, loss.weighing
         else:
-            attribution = loss[0] if loss else self._attribute(value, batch)
-            graph = (
-                value if isinstance(value, torch.Tensor) and _has_unused_graph(value) and not loss else None
-            )
-            weighing = weights.weigh(graph, attribution, weight)
+            attribution = self._attribute(value, batch)
+            is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
+            weighing = weights.weigh(value if is_scalar and loss is None else None, attribution, weight)
             if weighing.summed:
                 weighing = weights.weigh(None, attribution, weight)
         self._note(attribution)
@@ -87,49 +94,60 @@ class Metrics:
     def gather(self, value: object, batch: object) -> Any:
         attribution, finished = self._attribute(value, batch), self._loops.finished
         readings = [_readings_of(attribution.candidates)]
-        whole_pass = None if finished is None else (finished.source.number, finished.number)
+        passes: dict[Any, Pass] = {}
         if batch is None and not any(issued.origin.active for issued in attribution.known):
             readings.append(_readings_of(self._batches.recent()))
-            if finished is not None:
+            if finished:
+                earlier = [other for other in finished[:-1] if not self._fillers.was_seen(other)]
+                passes = {
+                    (own.source.number, own.number, turns): own
+                    for own in (*earlier, finished[-1])
+                    for turns in _turns_used(own)
+                }
                 comes_first = not attribution.candidates or (
                     self._loops.just_finished and not attribution.known
                 )
-                readings.insert(0 if comes_first else 1, {whole_pass: Rows.of_pass(finished)})
+                whole = {name: Rows.of_pass(own, name[-1]) for name, own in passes.items()}
+                readings.insert(0 if comes_first else 1, whole)
         result, chosen = gathering.gather(value, self._topology, readings, claims.unknown_batch("gather"))
         self._note(attribution)
         if not gathering.has_rows(value):  # it was added up by hand
             self._fillers.warn_of_ended()
-        elif finished is not None and chosen == whole_pass:
-            self._fillers.note_seen(finished)
+        elif chosen in passes:
+            self._fillers.note_seen(passes[chosen])
         return result
 
     def _attribute(self, value: object, batch: object) -> Attribution:
         if batch is not None:
             return self._batches.given(batch)
         loss = self._find_loss(value)
-        return self._batches.of_value(value) if loss is None else loss[0]
+        return self._batches.of_value(value) if loss is None else loss.attribution
 
     def _note(self, attribution: Attribution) -> None:
         self._batches.note_metric(attribution.known)
         for issued in attribution.candidates:
             self._fillers.note_seen(issued.origin)
 
-    def _find_loss(self, value: object) -> tuple[Attribution, Weighing] | None:
-        """The value may be a loss itself, or its `item()`."""
-        for loss, attribution, weighing in reversed(self._losses):
+    def _find_loss(self, value: Any) -> _Loss | None:
+        """The value may be a loss itself, its `item()`, or its cross-entropy without the constant."""
+        is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
+        for loss in reversed(self._losses if is_tensor or isinstance(value, float) else ()):
             if isinstance(value, torch.Tensor):
-                if value.numel() == 1 and value.device == loss.device and value.data_ptr() == loss.data_ptr():
-                    return attribution, weighing
-            elif isinstance(value, float):
-                own = loss.item()
-                if value == own or (math.isnan(value) and math.isnan(own) and loss is self._losses[-1][0]):
-                    return attribution, weighing
+                if value.device == loss.value.device and value.data_ptr() == loss.value.data_ptr():
+                    return loss
+            elif _is_same_number(value, loss.value.item(), nan_counts=loss is self._losses[-1]):
+                return loss
+            if loss.weighing.constant != 1:
+                number = value.item() if isinstance(value, torch.Tensor) else value
+                unscaled = loss.value.item() / loss.weighing.constant
+                if math.isclose(abs(number), abs(unscaled), rel_tol=4 * torch.finfo(loss.value.dtype).eps):
+                    return loss
         return None
 
     def _counts_items_of(self, attribution: Attribution, weight: Weight | None) -> bool:
         if weight is None or isinstance(weight, torch.Tensor):  # such as mask.sum()
             return True
-        counts = {weighing.own for _, _, weighing in self._losses}
+        counts = {loss.weighing.own for loss in self._losses}
         for issued in attribution.candidates:
             counts.add(issued.ticket.length)
             for shape in issued.shapes:
@@ -174,12 +192,17 @@ class Meter:
         self._total, self._weight, self._claims = None, 0.0, set()
 
 
+def _turns_used(own: Pass) -> list[int]:
+    """A loop that was left by `break` may not have used its last batch."""
+    return [own.num_turns] if own.exhausted or own.num_turns < 2 else [own.num_turns - 1, own.num_turns]
+
+
 def _readings_of(batches: Iterable[Issued]) -> dict[Hashable, Rows]:
     return {issued.ticket.name: Rows.of_batch(issued.ticket) for issued in batches}
 
 
-def _has_unused_graph(value: torch.Tensor) -> bool:
-    return value.numel() == 1 and value.grad_fn is not None
+def _is_same_number(first: float, second: float, nan_counts: bool) -> bool:
+    return first == second or (nan_counts and math.isnan(first) and math.isnan(second))
 
 
 def _is_finite(value: Any) -> bool:

@@ -49,7 +49,7 @@ class Outstanding:
         self._recent[origin] = recent
         if recent.batches:
             previous = recent.batches[-1]
-            if previous.ticket.name[:3] == issued.ticket.name[:3]:
+            if previous.ticket.is_in_turn_of(issued.ticket):
                 recent.batches.pop()  # a micro-batch takes the place of its share, and the other way round
             else:
                 recent.unused = 0 if previous.used else recent.unused + 1
@@ -105,6 +105,8 @@ class Outstanding:
                 self._drop({own})
                 if own.trained and recent.ahead:
                     return recent
+            elif own.source is new.source and own.is_peek:
+                self._drop({own})
         return _Recent()
 
     def _trained_before(self, origin: Pass) -> set[Pass]:

@@ -7,7 +7,7 @@ import torch
 from abreast.errors import warn
 from abreast.parameters import ParameterTable
 from abreast.step.discover import find_optimized
-from abreast.step.graph import leaves_of
+from abreast.step.terms import leaves_of
 from abreast.sync.hooks import listeners
 
 _FIRST = 4  # backward passes in which the graph is searched; after them, one in `_PERIOD`

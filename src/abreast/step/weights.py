@@ -25,6 +25,7 @@ class Weighing(NamedTuple):
     own: float | None  # what was given, or read from the loss; a filler has this too
     summed: bool
     claims: frozenset[Claim]
+    constant: float = 1.0  # by which a cross-entropy was multiplied to give the loss
 
 
 def weigh(
@@ -54,11 +55,9 @@ def weigh(
         stated = claims.about_batch(attribution, weights) if own != 0 else frozenset()
         if weight:
             stated |= {Claim(Topic.SUMMED, summed)}
-    if weight and reading.counts:
-        stated |= {claims.about_counts(reading.counts, weight)}
-    if weight and reading.has_sum:
-        stated |= {Claim(Topic.SUM_AMONG_OTHERS, True)}
-    return Weighing(weight, own, summed, stated)
+    if weight and reading is not _UNREAD:
+        stated = claims.about_terms(stated, reading, weight, None if ticket is None else ticket.length)
+    return Weighing(weight, own, summed, stated, reading.constant)
 
 
 def weight_of(ticket: Ticket | None, own: float | None) -> float:
