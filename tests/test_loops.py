@@ -29,6 +29,7 @@ def attempt(name, folder=None, stop=None):
     result, said = None, []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "Sparse invariant checks")  # of torch 2.11
         try:
             with abreast.Run(timeout=30) as run:
                 result = snapshot(LOOPS[name].function(run, Script(run, folder, stop)))

@@ -1,14 +1,18 @@
+import linecache
 import logging
 import os
 import re
 import signal
+import threading
 import time
+import weakref
 
 import pytest
 from common import everyone, mlp, mse, shuffled
 from pool import every_transport, on
 
 import abreast
+from abreast.comm.status import location_of
 from abreast.errors import MismatchError, StallError
 
 
@@ -88,3 +92,25 @@ def test_should_stop_turns_true_at_one_update(transport, number):
                 os.kill(os.getpid(), number)
             run.backward(mse(model, batch))
     assert seen == [False, False, False, True, True] and signal.getsignal(number) == signal.SIG_DFL
+
+
+def test_reading_a_stack_keeps_no_variable_alive(monkeypatch):
+    reading, done = threading.Event(), threading.Event()
+    reader = threading.Thread(target=location_of, args=(threading.get_ident(),))
+
+    def read_slowly(*_):
+        reading.set()
+        done.wait(10)
+        return ""
+
+    def be_watched():
+        variable = set()
+        reader.start()
+        reading.wait(10)
+        return weakref.ref(variable)
+
+    monkeypatch.setattr(linecache, "getline", read_slowly)
+    survivor = be_watched()()
+    done.set()
+    reader.join()
+    assert survivor is None

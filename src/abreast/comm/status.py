@@ -45,18 +45,25 @@ class Status:
     call_state: dict[str, CallState] = field(default_factory=dict)  # by the name of the group
 
 
-def location_of(thread: int) -> Location:
+def _lines_of(thread: int) -> list[tuple[str, int, str, None]]:
+    """Outermost first. It lets go of the frames at once: they keep their variables alive, and a loader's
+    iterator would then end late, and on this thread."""
     # Python holds its lock on all threads in this call. A destructor that the collector ran in there
     # could wait for another thread, and so for ever.
     with _COLLECTOR_SWITCH:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            frame = sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
+            innermost = sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
         finally:
             if collecting:
                 gc.enable()
-    frames = traceback.extract_stack(frame) if frame else []
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name, None) for frame, line in stack][::-1]
+
+
+def location_of(thread: int) -> Location:
+    frames = traceback.StackSummary.from_list(_lines_of(thread))
     own = [f for f in frames if not (f.filename.startswith(_LIBRARIES) or f.filename.endswith(_PLUMBING))]
     if not own:
         return Location(stack="".join(traceback.format_list(frames)))
