@@ -128,3 +128,28 @@ def test_a_loop_that_goes_on_after_a_bad_sample_is_stopped():
         for _ in range(3):
             with contextlib.suppress(OSError):
                 run.backward(squared(model, *next(iterator)))
+
+
+def test_a_script_that_never_seeds_has_one_order_on_all_workers_and_after_a_resume(tmp_path):
+    """It needs new processes, each of which has an arbitrary seed of its own."""
+
+    def orders(stop=None, **options):
+        run, model = abreast.Run(**options), torch.nn.Linear(1, 1)
+        loader = torch.utils.data.DataLoader(range(17), 8, shuffle=True)
+        model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0), loader)
+        if not options:
+            run.load(tmp_path, missing_ok=True)
+        seen = []
+        for _ in range(loader.epoch, 3):
+            for batch in loader:
+                run.backward(model(torch.ones(1)).sum(), batch=batch)
+                optimizer.step()
+                seen += run.gather(batch).tolist()
+                if run.step == stop:
+                    run.save(tmp_path)
+                    return seen
+        return seen
+
+    first, _ = abreast.launch(orders, (2,), num_workers=2, options=["--cpu"])
+    ((rest, expected),) = abreast.launch(lambda: (orders(), orders(seed=0)), num_workers=1, options=["--cpu"])
+    assert first + rest == expected and sorted(expected[:17]) == list(range(17))

@@ -10,7 +10,9 @@ import torch
 CPU = torch.device("cpu")
 State = dict[str, Any]
 _numpy: Any = np.random
-_SEED_AT_IMPORT = torch.initial_seed()
+# A generator that nobody has seeded has 64 random bits, others in each process. A script that seeds before
+# it imports us all but always uses a small number.
+_arbitrary_seeds = {torch.initial_seed()} if torch.initial_seed() >= 1 << 32 else set()
 _SEARCHED = 1 << 22
 
 
@@ -44,11 +46,14 @@ def set_state(state: State, device: torch.device = CPU) -> None:
 
 
 def seed_of(torch_state: torch.Tensor) -> int | None:
-    """The seed behind a state of torch's CPU generator, or None if the script has never set one."""
+    """The seed behind a state of this process's CPU generator, or None if the script has never set one."""
     seed = torch.Generator().set_state(torch_state).initial_seed()
-    # A generator that nobody has seeded has 64 random bits. A script that seeds before it imports us
-    # all but always uses a small number.
-    return None if seed == _SEED_AT_IMPORT and seed >= 1 << 32 else seed
+    return None if seed in _arbitrary_seeds else seed
+
+
+def mark_unseeded() -> None:
+    """torch's generator has been given the state of a process in which nobody had seeded it."""
+    _arbitrary_seeds.add(torch.initial_seed())
 
 
 def seeded_with(seed: int, state: State) -> list[str]:

@@ -58,6 +58,8 @@ def restore(loading: Loading, positions: Sequence[Position], saved: State, worke
         if loader.place.draws is not None and (same_workers or loader.signature["split"] != "none")
     ]
     rng.set_state(copied(own["random"]), workers.device)
+    if own.get("unseeded"):
+        rng.mark_unseeded()
     loading.looks.note_load(any(loader.place.draws is not None for loader in loaders), rest.get("looks", []))
 
 

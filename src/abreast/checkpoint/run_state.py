@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from abreast import rng
 from abreast.checkpoint import compressors, loaders, optimizers, tree
 from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
 from abreast.checkpoint.forgotten import ForgottenState
@@ -148,8 +149,10 @@ class RunState:
             )
         states = {name: entry.item.state_dict() for name, entry in self._registry.registered.items()}
         large = {name: state for name, state in states.items() if _nbytes(state) > _PER_WORKER_BYTES}
+        random_state = self._loading.scopes.outer_state()
         own = {
-            "random": self._loading.scopes.outer_state(),
+            "random": random_state,
+            "unseeded": rng.seed_of(random_state["torch"]) is None,
             "loaders": loaders.collect(
                 self._loading, items(self._registry.loaders), items(self._registry.schedulers)
             ),

@@ -100,13 +100,13 @@ class Drawer:
             self._scopes.update_outer({"torch": early[0]})
         elif early is not None and not torch.equal(early[0], own["torch"]):
             takes_base_seed = False
-        start = own
+        start, torch_seed = own, rng.seed_of(own["torch"])
         if needs_order:
-            offer = (own, takes_base_seed) if self._group.rank == 0 else None
+            offer = (own, torch_seed, takes_base_seed) if self._group.rank == 0 else None
             first = self._group.all_gather_object(Call(Op.LOADER, "its order"), offer, everyone=True)[0]
             assert first is not None
-            start, takes_base_seed = first
-        if (torch_seed := rng.seed_of(start["torch"])) is None:
+            start, torch_seed, takes_base_seed = first
+        if torch_seed is None:
             return _numbered(0, variant)
         seed = rng.derive("torch", zlib.crc32(start["torch"].numpy().data), *variant)
         if needs_order:
