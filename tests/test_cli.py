@@ -39,6 +39,7 @@ def test_verify_passes_a_sound_script_and_leaves_its_checkpoints_alone(tmp_path)
     assert "Dropout: switched off" in result.stdout and not list(tmp_path.iterdir())
 
 
+@slow
 def test_doctor():
     result = cli("doctor", "--cpu", "--parameters", "1e7", "--step-ms", 100)
     assert result.returncode == 0, result.stderr

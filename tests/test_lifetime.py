@@ -175,6 +175,7 @@ def without_a_launcher(script, timeout):
             worker.kill()
 
 
+@pytest.mark.slow
 def test_the_process_group_can_be_made_again_after_a_model_was_dropped():
     script = """
 import time, torch, torch.distributed as dist, abreast

@@ -218,6 +218,7 @@ def test_augmentation_is_distinct_and_repeatable(loader_workers):
     assert len(set(first)) == 48 and draws() == first
 
 
+@pytest.mark.slow
 @on(2)
 @pytest.mark.parametrize("rows", [range(7), Stream(range(7))], ids=["indexed", "stream"])
 def test_loader_workers_that_are_spawned(rows):
