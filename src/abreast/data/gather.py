@@ -139,12 +139,12 @@ def _effect(rows: list[Rows]) -> Hashable:
 
 def to_plain(value: Any) -> object:
     """Numbers, which travel in fewer bytes than a tensor."""
-    return _as_tensor(value).tolist()
+    return as_tensor(value).tolist()
 
 
 def weighted_mean(like: Any, parts: list[tuple[Any, float]], device: torch.device) -> torch.Tensor:
     """Of each worker's `to_plain` value and its weight. The result has the type of `like`."""
-    tensor = _as_tensor(like)
+    tensor = as_tensor(like)
     is_complex = tensor.is_complex() or any(isinstance(leaf, complex) for leaf in leaves(parts))
     wide = torch.complex128 if is_complex else torch.float64
     counted = [(torch.tensor(value, dtype=wide, device="cpu"), weight) for value, weight in parts if weight]
@@ -157,7 +157,7 @@ def weighted_mean(like: Any, parts: list[tuple[Any, float]], device: torch.devic
     return result  # of numbers and counts: in float64, which not every device has
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
+def as_tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
 
 

@@ -134,14 +134,14 @@ class Drawer:
 
     def _take_base_seed(self, state: torch.Tensor) -> torch.Tensor:
         generator = torch.Generator().set_state(state)
-        take_base_seed(generator)
+        draw_seed(generator)
         self._scopes.update_outer({"torch": generator.get_state()})
         return generator.get_state()
 
 
-def take_base_seed(generator: torch.Generator) -> None:
-    """Take what a plain DataLoader takes at the start of a pass."""
-    torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
+def draw_seed(generator: torch.Generator) -> int:
+    """As a plain DataLoader does at the start of a pass, for its workers or for a DataPipe."""
+    return int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
 
 
 def _numbered(number: int, variant: tuple[int, int]) -> Draws:

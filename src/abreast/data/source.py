@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from abreast import _torch, rng
 from abreast.comm import WorkerGroup
 from abreast.data.plan import Plan
-from abreast.data.seeds import Draws, Seeds, take_base_seed
+from abreast.data.seeds import Draws, Seeds, draw_seed
 from abreast.data.turn import Batch, Turn
 from abreast.preemption import shield_loader_worker, starting_loader_workers
 
@@ -142,9 +142,9 @@ class Source(abc.ABC):
     def draw_base_seed(self, epoch: int, draws: Draws) -> None:
         """While the order's generators are installed."""
         if self.own_generator is not None and self.takes_base_seed(epoch):
-            take_base_seed(self.own_generator)
+            draw_seed(self.own_generator)
         elif draws.takes_base_seed:
-            take_base_seed(torch.default_generator)
+            draw_seed(torch.default_generator)
 
     def order_seed(self, epoch: int, draws: Draws) -> int:
         return rng.derive("order", draws.seed, epoch, None if self.shared else self.plan.rank)

@@ -15,7 +15,7 @@ from abreast.data import huggingface
 from abreast.data import plan as planning
 from abreast.data.collation import collate_piece
 from abreast.data.plan import Plan, Share
-from abreast.data.seeds import Seeds
+from abreast.data.seeds import Seeds, draw_seed
 from abreast.data.source import Request, Source, Trace, is_torchdata_loader, sampler_chain, set_dataset_epoch
 from abreast.data.turn import Batch, Turn, cut_ready_made, mark_of
 from abreast.errors import CheckpointError
@@ -102,7 +102,7 @@ class Streamed(Source):
         if not direct:
             with generators:
                 if self._is_pipe and not self.seeds.is_legacy:
-                    _seed_pipe(self.dataset, _draw_pipe_seed(self.own_generator))
+                    _seed_pipe(self.dataset, draw_seed(self.own_generator or torch.default_generator))
                 self.draw_base_seed(epoch, draws)
         batches = self._read(generators, request, direct)
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
@@ -153,8 +153,8 @@ class Streamed(Source):
             seeds.set_state(draws.start["torch"])
             with generators:
                 if self._is_pipe:
-                    _draw_pipe_seed(None)
-                    _draw_pipe_seed(None)  # with loader workers there is a second, which is not used
+                    draw_seed(torch.default_generator)
+                    draw_seed(torch.default_generator)  # loader workers bring a second, unused one
                 self.draw_base_seed(epoch, draws)
             draws.note_first_batch()
         self._reader.settings.numpy()[:] = (
@@ -162,11 +162,11 @@ class Streamed(Source):
             order_seed,
             self.load_seed(request),
             request.micro_batch_size or 0,
-            _draw_pipe_seed(seeds) if self._is_pipe else 0,
+            draw_seed(seeds) if self._is_pipe else 0,
         )
         items = self.through_workers(self._reader, None, seeds)
         if self._is_pipe:
-            _draw_pipe_seed(seeds)
+            draw_seed(seeds)
         if not self._reader.collates:
             for share in planning.shares(map(pickling.decode, items), self.plan, request.skip):
                 yield self._collate(share, request)
@@ -244,11 +244,6 @@ class _Reader(data.IterableDataset[Any]):
             with generators.reseeded(rng.derive(load_seed, worker.id, share.position)):
                 collated = self.collate(share, micro or None)
             yield outline, collated
-
-
-def _draw_pipe_seed(generator: torch.Generator | None) -> int:
-    """As a DataLoader does, before its other draws."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 def _seed_pipe(pipe: data.IterDataPipe[Any], seed: int) -> None:

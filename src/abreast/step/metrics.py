@@ -170,7 +170,7 @@ class Meter:
         self._claims.update(weighing.claims)
         if not weighing.weight:
             return
-        tensor = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
+        tensor = gathering.as_tensor(value)
         if self._total is not None and tensor.shape != self._total.shape:
             raise ValueError(
                 f"a meter got the shape {tuple(tensor.shape)} after {tuple(self._total.shape)}; add means "
