@@ -1,5 +1,6 @@
 """Workers that stay alive from test to test, and the decorator that runs a test on them."""
 
+import faulthandler
 import functools
 import gc
 import importlib
@@ -8,8 +9,10 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import random
+import tempfile
 import time
 import traceback
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -65,9 +68,11 @@ class Pool:
 
         self._store = LoopbackRendezvous(0).next_rendezvous().store
         self._pipes, self._processes = [], []
+        self._folder = tempfile.TemporaryDirectory()
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, size, self._store.port, theirs))
+            args = (Path(self._folder.name, str(rank)), rank, size, self._store.port, theirs)
+            process = _context.Process(target=_serve_and_record, args=args)
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -81,15 +86,35 @@ class Pool:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             assert ready, f"only the workers {sorted(results)} finished in time"
             rank = self._pipes.index(ready[0])
-            failure, results[rank] = cloudpickle.loads(ready[0].recv_bytes())
+            try:
+                failure, results[rank] = cloudpickle.loads(ready[0].recv_bytes())
+            except EOFError:
+                failure = self._last_words(rank)
             if failure:
                 pytest.fail(f"on worker {rank}:\n{failure}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
+
+    def _last_words(self, rank):
+        self._processes[rank].join(10)
+        words = Path(self._folder.name, str(rank)).read_text()
+        return f"the process ended with code {self._processes[rank].exitcode}\n{words}"
 
     def close(self):
         for process in self._processes:
             process.kill()
             process.join()
+        self._folder.cleanup()
+
+
+def _serve_and_record(path, *args):
+    """A worker's output goes to whichever test started the fork server, so its end is written down."""
+    with open(path, "w") as last_words:
+        faulthandler.enable(last_words)
+        try:
+            _serve(*args)
+        except BaseException:
+            traceback.print_exc(file=last_words)
+            raise
 
 
 def _serve(rank, size, port, pipe):

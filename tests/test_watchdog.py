@@ -1,3 +1,4 @@
+import gc
 import linecache
 import logging
 import os
@@ -5,6 +6,7 @@ import re
 import signal
 import threading
 import time
+import traceback
 import weakref
 
 import pytest
@@ -114,3 +116,18 @@ def test_reading_a_stack_keeps_no_variable_alive(monkeypatch):
     done.set()
     reader.join()
     assert survivor is None
+
+
+def test_no_destructor_runs_while_another_threads_frames_are_walked(monkeypatch):
+    """One that let that thread run on would crash Python 3.11."""
+    walk, collecting = traceback.walk_stack, []
+
+    def watched(frame):
+        for step in walk(frame):
+            collecting.append(gc.isenabled())
+            yield step
+
+    monkeypatch.setattr(traceback, "walk_stack", watched)
+    assert __file__ in location_of(threading.get_ident()).line
+    assert set(collecting) == {False}
+    assert gc.isenabled()

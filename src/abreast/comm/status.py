@@ -48,18 +48,20 @@ class Status:
 def _lines_of(thread: int) -> list[tuple[str, int, str, None]]:
     """Outermost first. It lets go of the frames at once: they keep their variables alive, and a loader's
     iterator would then end late, and on this thread."""
-    # Python holds its lock on all threads in this call. A destructor that the collector ran in there
-    # could wait for another thread, and so for ever.
+    # Python 3.11 may collect garbage while it makes a frame object. A destructor that ran in there could wait
+    # for ever for a thread that Python has locked, or let the thread free the frame, which is a crash.
     with _COLLECTOR_SWITCH:
         collecting = gc.isenabled()
         gc.disable()
         try:
             innermost = sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
+            stack = traceback.walk_stack(innermost) if innermost else ()
+            return [(frame.f_code.co_filename, line, frame.f_code.co_name, None) for frame, line in stack][
+                ::-1
+            ]
         finally:
             if collecting:
                 gc.enable()
-    stack = traceback.walk_stack(innermost) if innermost else ()
-    return [(frame.f_code.co_filename, line, frame.f_code.co_name, None) for frame, line in stack][::-1]
 
 
 def location_of(thread: int) -> Location:
