@@ -15,5 +15,13 @@ def transport(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["strict"], help="run the pools' tests under NCCL's rules")
+
+
+def pytest_configure(config):
+    pool.default_backend = config.getoption("backend")
+
+
 def pytest_sessionfinish():
     pool.close_all()

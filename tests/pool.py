@@ -17,6 +17,7 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 import pytest
+import strict
 import torch
 
 _context = multiprocessing.get_context("forkserver")
@@ -25,19 +26,20 @@ _context.set_forkserver_preload(
 )
 _pools = {}
 TIME_LIMIT = 120
+default_backend = None  # that of the device, unless pytest got --backend
 
 
 every_transport = pytest.mark.parametrize("transport", ["auto", "torch"])
 
 
-def on(*sizes):
+def on(*sizes, backend=None):
     """Run the test's body on every worker of a pool of each of these sizes, in float64."""
 
     def decorate(body):
         @pytest.mark.parametrize("num_workers", sizes)
         @functools.wraps(body)
         def test(num_workers, **arguments):
-            call(num_workers, _run_body, body.__module__, body.__name__, arguments)
+            call(num_workers, _run_body, body.__module__, body.__name__, arguments, backend=backend)
 
         extra = inspect.Parameter("num_workers", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([extra, *inspect.signature(body).parameters.values()])
@@ -46,14 +48,15 @@ def on(*sizes):
     return decorate
 
 
-def call(size, function, *args):
+def call(size, function, *args, backend=None):
     """The results of `function(*args)` on a pool, by rank."""
-    if size not in _pools:
-        _pools[size] = Pool(size)
+    key = (size, backend or default_backend)
+    if key not in _pools:
+        _pools[key] = Pool(*key)
     try:
-        return _pools[size].call(function, args)
+        return _pools[key].call(function, args)
     except BaseException:
-        _pools.pop(size).close()
+        _pools.pop(key).close()
         raise
 
 
@@ -63,7 +66,7 @@ def close_all():
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, backend=None):
         from abreast.launcher.agent import LoopbackRendezvous
 
         self._store = LoopbackRendezvous(0).next_rendezvous().store
@@ -71,7 +74,7 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            args = (Path(self._folder.name, str(rank)), rank, size, self._store.port, theirs)
+            args = (Path(self._folder.name, str(rank)), rank, size, self._store.port, theirs, backend)
             process = _context.Process(target=_serve_and_record, args=args)
             process.start()
             theirs.close()
@@ -117,13 +120,16 @@ def _serve_and_record(path, *args):
             raise
 
 
-def _serve(rank, size, port, pipe):
+def _serve(rank, size, port, pipe, backend):
     from abreast.world import join_world
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     if torch.accelerator.device_count() < size and "ABREAST_DEVICE" not in os.environ:
         os.environ.update(_too_few_devices(rank))
+    if backend == "strict":
+        os.environ["ABREAST_DEVICE"] = "cpu"
+        strict.install(seed=int(os.environ.get("STRICT_SEED", 0)))
     torch.set_num_threads(1)
     # Loader workers that are our own children start at once, and notice when we are killed.
     multiprocessing.set_start_method("fork", force=True)
@@ -137,6 +143,8 @@ def _serve(rank, size, port, pipe):
         np.random.seed(1)
         try:
             reply = cloudpickle.dumps((None, function(*args)))
+            if strict.device is not None:
+                strict.device.check_idle()
         except BaseException:
             reply = cloudpickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(reply)

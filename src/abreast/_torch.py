@@ -98,26 +98,27 @@ def _saved(node: Node, name: str) -> Any:
         return None
 
 
-def saved_total_weight(node: Node) -> float | None:
+def saved_total_weight(node: Node) -> torch.Tensor | None:
     """Of a negative log-likelihood: its targets, without ignored ones and with their classes' weights."""
     total = _saved(node, "total_weight")
-    return None if total is None else float(total)
+    return None if total is None else total.detach()
 
 
-def saved_targets_key(node: Node) -> tuple[int, int] | None:
-    targets = _saved(node, "target")
-    return None if targets is None else (targets.data_ptr(), targets.numel())
+def saved_targets(node: Node) -> tuple[torch.Tensor | None, int | None, torch.Tensor | None]:
+    """Likewise: the targets, the one that is ignored, and the classes' weights."""
+    return _saved(node, "target"), _saved(node, "ignore_index"), _saved(node, "weight")
 
 
-def saved_constant(node: Node, is_first: bool) -> tuple[float, bool]:
+def saved_constant(node: Node, is_first: bool) -> tuple[float | torch.Tensor, bool]:
     """Of a product or a quotient: one side, or NaN if it is no single number; and whether it was a tensor."""
     value = _saved(node, "self" if is_first else "other")
     if not isinstance(value, torch.Tensor):
-        return (math.nan if value is None else abs(value)), False
+        return (math.nan if value is None else value), False
     # torch wraps a Python number in a tensor that any other overrules in type promotion.
     narrow = torch.zeros((), dtype=torch.float16 if value.is_floating_point() else torch.int8, device="cpu")
-    is_number = value.dtype.itemsize == 8 and torch.result_type(value, narrow) == narrow.dtype
-    return (abs(value.item()) if value.numel() == 1 else math.nan), not is_number
+    if value.dtype.itemsize == 8 and torch.result_type(value, narrow) == narrow.dtype:
+        return value.item(), False
+    return (value if value.numel() == 1 else math.nan), True
 
 
 def reduced_shape(node: Any) -> tuple[int, ...]:
@@ -376,6 +377,13 @@ def run_step_hooks(optimizer: Optimizer, step: Callable[..., Any], after: bool) 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside a `torch.compile` wrapper, or the module itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def replace_active_ddp_module(old: object, new: Any) -> None:
+    """The compiler cuts its graphs at this object's `bucket_bytes_cap`."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    if ddp._active_ddp_module is old:
+        ddp._active_ddp_module = new
 
 
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -65,9 +65,17 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=device.type != "cpu")
-    items = None if isinstance(value, PackedSequence) else children(value)  # its sizes stay on the host
-    if items is not None:
-        return rebuild(value, {key: to_device(item, device) for key, item in items.items()})
-    return value.to(device) if callable(getattr(value, "to", None)) else value
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=device.type != "cpu")
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_movable(move, value)
+
+
+def map_movable(function: Callable[[Any], Any], value: Any) -> Any:
+    """As `map_leaves`, but a `PackedSequence` is a leaf, since its sizes must stay on the host."""
+    items = None if isinstance(value, (torch.Tensor, PackedSequence)) else children(value)
+    if items is None:
+        return function(value)
+    return rebuild(value, {key: map_movable(function, item) for key, item in items.items()})

@@ -30,7 +30,7 @@ from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
 from abreast.step.controller import StepController
 from abreast.step.loader import Loader
-from abreast.step.metrics import Meter
+from abreast.step.meter import Meter
 from abreast.step.weights import Weight
 from abreast.sync import ReplicatedSync
 from abreast.world import join_world
@@ -121,8 +121,8 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._close(check=error_type is None or error_type is SystemExit)
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(check=error is None or (isinstance(error, SystemExit) and not error.code))
 
     @property
     def step(self) -> int:
@@ -309,6 +309,7 @@ class Run:
         try:
             if check:
                 self._controller.tracker.fillers.warn_of_ended(closing=True)
+                self._controller.late_checks.check_at_close()
                 self._controller.replicas.check_at_close()
         finally:
             if self.step:

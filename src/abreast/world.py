@@ -16,12 +16,16 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from abreast import _torch
+from abreast.comm import launches
+from abreast.comm.distributed import is_queued
 from abreast.comm.watch import log
 from abreast.comm.watchdog import start_watchdog
 from abreast.errors import AbreastError
 from abreast.schedulers import scheduler_environment
 
 _MIN_STARTUP_SECONDS = 300
+_LEAVING_SECONDS = 3.0
 _SIOCGIFADDR = 0x8915
 
 
@@ -171,14 +175,15 @@ def _make_group(rank: int, size: int, device: torch.device, timeout: float) -> N
     # The backend's limit lies after the watchdog's, whose message is the more useful.
     limit = datetime.timedelta(seconds=min(max(timeout + 60, _MIN_STARTUP_SECONDS), 10**6))
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=limit))
+    backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(
-        dist.get_default_backend_for_device(device),
+        backend,
         store=dist.PrefixStore(_fresh_prefix(store, rank, size, limit.total_seconds()), store),
         rank=rank,
         world_size=size,
         timeout=limit,
     )
-    atexit.register(_leave_group, os.getpid())
+    atexit.register(_leave_group, os.getpid(), is_queued(backend, device))
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int, seconds: float) -> str:
@@ -199,7 +204,29 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, seconds: float) -> st
     return nonce
 
 
-def _leave_group(owner: int) -> None:
-    # After a crash, collectives may be pending, and an orderly end would wait for them.
-    if os.getpid() == owner and dist.is_initialized() and not hasattr(sys, "last_value"):
+def _leave_group(owner: int, needs_everyone: bool) -> None:
+    """After a crash, collectives may be pending, and an orderly end would wait for them.
+
+    On accelerators that end is a collective itself, and nothing here tells of a lone `sys.exit(1)`.
+    """
+    if os.getpid() != owner or not dist.is_initialized() or hasattr(sys, "last_value"):
+        return
+    if not needs_everyone or _all_leave_now():
         dist.destroy_process_group()
+
+
+def _all_leave_now() -> bool:
+    """Whether all workers come here within seconds, with their devices idle. All get the same answer."""
+    deadline, store = time.monotonic() + _LEAVING_SECONDS, _torch.default_store()
+    while launches.oldest_unfinished() is not None:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    try:
+        is_last = store.add("abreast/leaving", 1) == dist.get_world_size()
+        while not (is_last or store.check(["abreast/left"])) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return store.compare_set("abreast/left", "", "together" if is_last else "alone") == b"together"
+    except dist.DistError as error:
+        log.debug("the store's host has left already: %s", error)
+        return False

@@ -58,7 +58,9 @@ class Evidence:
             self.has_drawn |= ticket is not None and before != self._random
         self._in_micro_batches |= ticket is not None and not ticket.ends_turn
         if weighing.weight:
-            self._losses.append((None if loss is None else loss.item(), weighing.weight, weighing.summed))
+            self._losses.append(
+                (None if loss is None else loss.item(), float(weighing.weight), weighing.summed)
+            )
 
     def watch(self) -> None:
         """Look out, from here on, for draws and for this worker's own gradients."""

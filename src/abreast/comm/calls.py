@@ -101,13 +101,16 @@ class Message(Generic[T]):
     value: T
     wants_stop: bool  # whether the sender has been asked to stop by a signal
     needs_everyone: bool  # whether the call is an error while a worker is out of data
+    unannounced: int  # a checksum of the calls that the sender has made on its device since its last message
 
     def to_bytes(self) -> bytes:
         # Plain values keep the usual message small enough to travel in one round.
         op, detail, number = self.call
-        return encode((int(op), detail, number, self.value, self.wants_stop, self.needs_everyone))
+        return encode(
+            (int(op), detail, number, self.value, self.wants_stop, self.needs_everyone, self.unannounced)
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Message[T]":
-        op, detail, number, value, wants_stop, needs_everyone = decode(data)
-        return cls(Call(Op(op), detail, number), value, wants_stop, needs_everyone)
+        op, detail, number, *rest = decode(data)
+        return cls(Call(Op(op), detail, number), *rest)

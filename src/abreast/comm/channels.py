@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from abreast import _torch
 from abreast.comm.communicators import BorrowedTransport
-from abreast.comm.distributed import TorchTransport
+from abreast.comm.distributed import TorchTransport, is_queued
 from abreast.comm.shm import links
 from abreast.comm.shm.transport import SharedTransport
 from abreast.comm.transport import Transport
@@ -39,7 +39,7 @@ class Channels:
     def open_control(self, share_memory: bool) -> Transport:
         """The channel between the hosts. It comes first, since the others are set up through it."""
         if (process_group := self._live_process_group()) is not None:
-            self._control = gloo = self._open_gloo(process_group)
+            self._control = gloo = self._open_gloo(process_group, torch.device("cpu"))
             if share_memory and (shared := self._open_shared()):
                 self._control = shared
                 shared.all_gather_bytes(b"")  # now nobody needs gloo's threads and sockets any more
@@ -50,18 +50,18 @@ class Channels:
         """A channel for tensors on the device."""
         process_group = self._live_process_group()
         if process_group is None:
-            return Transport()
-        on_one_host = isinstance(self._control, SharedTransport)
-        if self._device.type == "cpu" and on_one_host and (shared := self._open_shared()):
-            return shared
+            return Transport(is_queued=is_queued("none", self._device))
         backend = backend_of(process_group, self._device)
+        on_one_host = isinstance(self._control, SharedTransport)
+        if on_one_host and not is_queued(backend, self._device) and (shared := self._open_shared()):
+            return shared
         if backend == "gloo":
-            return self._open_gloo(process_group)
+            return self._open_gloo(process_group, self._device)
         if process_group is dist.group.WORLD:
             # A communicator of its own, so that the user's collectives cannot get among ours. Only all
             # workers together can make one.
-            return self._keep(BorrowedTransport(backend, self._watch, self._control))
-        return self._keep(TorchTransport(process_group, backend, self._watch))
+            return self._keep(BorrowedTransport(backend, self._watch, self._device, self._control))
+        return self._keep(TorchTransport(process_group, backend, self._watch, self._device))
 
     def close(self) -> None:
         """It neither communicates nor blocks."""
@@ -75,10 +75,10 @@ class Channels:
             raise AbreastError("this run's process group has been destroyed; make a new run")
         return process_group
 
-    def _open_gloo(self, like: dist.ProcessGroup) -> Transport:
+    def _open_gloo(self, like: dist.ProcessGroup, device: torch.device) -> Transport:
         store = dist.PrefixStore(f"{self._name}/gloo{len(self._opened)}", client_store())
         gloo = self._watch.wait_for_call(lambda: _torch.private_gloo(store, like.rank(), like.size()))
-        return self._keep(TorchTransport(gloo, "gloo", self._watch))
+        return self._keep(TorchTransport(gloo, "gloo", self._watch, device))
 
     def _open_shared(self) -> Transport | None:
         connected = links.connect(self._control, self._watch)

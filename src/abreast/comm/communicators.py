@@ -1,12 +1,15 @@
-"""Process groups of all workers on accelerators, which one run after another uses.
+"""Process groups that one run after another uses.
 
-Each takes a second to make and holds device memory. Destroying one can wait for the other workers,
-who drop their runs at other times. So a group is never destroyed, but lent again.
+On accelerators, each takes a second to make and holds device memory. Destroying one is a collective, and
+workers drop their runs at different times, or alone, as after an exception. So a group is never destroyed,
+but lent again.
 """
 
 import secrets
 import weakref
+from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from abreast.comm.distributed import TorchTransport
@@ -14,30 +17,48 @@ from abreast.comm.pickling import decode, encode
 from abreast.comm.transport import Transport
 from abreast.comm.watch import Watch
 
-# By the default group, whose end is theirs too, and then by name and timeout.
-_Spares = dict[tuple[str, float], dist.ProcessGroup]
+# By the default group, whose end is theirs too, and then by name, ranks and timeout.
+_Spares = dict[tuple[str, str, float], dist.ProcessGroup]
 _SPARE: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Spares]" = weakref.WeakKeyDictionary()
 
 
-class BorrowedTransport(TorchTransport):
-    """Has a group to itself until it is closed. All workers must make it together."""
+class Loan:
+    """This worker's group of those that `ranks` lists, for one user at a time. All workers must ask together.
 
-    def __init__(self, backend: str, watch: Watch, control: Transport) -> None:
+    `all_gather` takes this worker's message to those of all workers.
+    """
+
+    def __init__(
+        self, ranks: list[list[int]], watch: Watch, all_gather: Callable[[bytes], list[bytes]]
+    ) -> None:
         assert dist.group.WORLD is not None
         self._spare = _SPARE.setdefault(dist.group.WORLD, {})
-        fitting = {key for key in list(self._spare) if key[1] == watch.timeout}
+        fitting = {key for key in list(self._spare) if key[1:] == (str(ranks), watch.timeout)}
         own = encode((fitting, secrets.token_hex(8)))
-        offers, names = zip(*map(decode, control.all_gather_bytes(own)), strict=True)
+        offers, names = zip(*map(decode, all_gather(own)), strict=True)
         if common := fitting.intersection(*offers):
             self._key = min(common)
-            group = self._spare.pop(self._key)
+            self.group: dist.ProcessGroup = self._spare.pop(self._key)
         else:
-            self._key = (names[0], watch.timeout)
-            group = dist.new_group(timeout=watch.backend_timeout)
-        super().__init__(group, backend, watch)
+            self._key = (names[0], str(ranks), watch.timeout)
+            self.group, _ = dist.new_subgroups_by_enumeration(ranks, timeout=watch.backend_timeout)
+
+    def give_back(self) -> None:
+        """It does not block, so a finalizer may call it."""
+        self._spare[self._key] = self.group
+
+
+class BorrowedTransport(TorchTransport):
+    """Has a group of all workers to itself until it is closed."""
+
+    def __init__(self, backend: str, watch: Watch, device: torch.device, control: Transport) -> None:
+        loan = Loan([list(range(control.size))], watch, control.all_gather_bytes)
+        self._loan: Loan | None = loan
+        super().__init__(loan.group, backend, watch, device)
 
     def close(self) -> None:
+        loan, self._loan = self._loan, None
         # A collective that nobody waited for may lack its counterpart on another worker.
-        if self._group is not None and not self._pending:
-            self._spare[self._key] = self._group
+        if loan is not None and not self._pending:
+            loan.give_back()
         super().close()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abreast.comm import launches
 from abreast.comm.transport import Transport
 
 
@@ -21,7 +22,10 @@ class Route(NamedTuple):
 
 
 def all_to_all(x: torch.Tensor, transport: Transport, route: Route) -> torch.Tensor:
-    return x if transport.size == 1 else _AllToAll.apply(x, transport, route)
+    if transport.size == 1:
+        return x
+    launches.used_by_layers.add(transport)
+    return _AllToAll.apply(x, transport, route)
 
 
 class _AllToAll(torch.autograd.Function):

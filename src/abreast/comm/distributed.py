@@ -5,18 +5,21 @@ import ctypes
 import datetime
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from abreast.comm import launches
 from abreast.comm.transport import Handle, Transport, as_bytes, done
 from abreast.comm.watch import POLL_SECONDS, Watch
 
+_CPU = torch.device("cpu")
 _POLL = datetime.timedelta(seconds=POLL_SECONDS)
 _PAIR_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its round trips
 _SMALL_BYTES = 1 << 18  # up to this, a collective costs mostly latency
+_STAGED_BYTES = 1 << 25  # the list form of an all-gather stages a copy of all that it gathers
 _FRAME = 256  # messages that fit, with their length, take one collective; longer ones take two
 
 # By process id: a forked child must leave its parent's groups alone, since it lacks their threads.
@@ -39,9 +42,20 @@ def destroy_retired_groups() -> None:
         groups.pop()
 
 
+def is_queued(backend: str, device: torch.device) -> bool:
+    """A backend that is not known to run on the host gets the protocol that is safe on any."""
+    return device.type != "cpu" or backend not in ("none", "gloo", "mpi", "ucc", "ccl")
+
+
 class TorchTransport(Transport):
-    def __init__(self, group: dist.ProcessGroup, backend: str, watch: Watch) -> None:
-        super().__init__(group.rank(), group.size())
+    works_in_background = True
+    gathers_over_network = True
+
+    def __init__(
+        self, group: dist.ProcessGroup, backend: str, watch: Watch, device: torch.device = _CPU
+    ) -> None:
+        super().__init__(group.rank(), group.size(), is_queued=is_queued(backend, device))
+        self._device = device
         self.name = backend
         self._group: Any = group  # None once closed
         self._watch = watch
@@ -59,26 +73,31 @@ class TorchTransport(Transport):
         if self.name == "hccl" and tensor.dtype == torch.float64:
             return self._gather_and_sum(tensor)
         self._count_all_reduce(tensor)
-        return self._handle(self._group.allreduce([tensor]))
+        return self._start(self._group.allreduce, [tensor])
 
     def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         pieces = [as_bytes(piece) for piece in flat.split(list(sizes))]
         self.bytes_sent += pieces[self.rank].nbytes * (self.size - 1)
         if self.name != "gloo" and len(set(sizes)) == 1 and sizes[0]:
-            return self._handle(self._group.allgather([pieces], [pieces[self.rank]]))
+            return self._gather_equal_pieces(pieces)
         # gloo's own all_gather needs equal sizes and a staging copy.
         if self.name == "gloo" and all(sizes) and flat.nbytes <= _SMALL_BYTES:
             own, lengths = pieces[self.rank], [len(piece) for piece in pieces]
             return self._all_to_all(as_bytes(flat), own.repeat(self.size), lengths, [len(own)] * self.size)
         if self.name == "gloo" and all(sizes) and flat.is_cpu:
             return self._swap(pieces, [pieces[self.rank]] * self.size)
-        works = []
+        handles = []
         for source, piece in enumerate(pieces):
             if piece.numel():
                 options = dist.BroadcastOptions()
                 options.rootRank = source
-                works.append(self._group.broadcast([piece], options))
-        return self._handle(*works)
+                handles.append(self._start(self._group.broadcast, [piece], options))
+
+        def finish() -> None:
+            for wait in handles:
+                wait()
+
+        return finish
 
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
         sent, sent_sizes, packing = self._stage(inputs)
@@ -108,6 +127,7 @@ class TorchTransport(Transport):
         return [frame[:length] for frame, length in zip(frames, lengths, strict=True)]
 
     def close(self) -> None:
+        launches.used_by_layers.discard(self)
         if self._group is None:
             return
         if os.getpid() != self._pid or not all(work.is_completed() for work in self._pending.values()):
@@ -135,11 +155,18 @@ class TorchTransport(Transport):
         places = [(tensor, part.view(tensor.shape)) for tensor, part in zip(remote, parts, strict=True)]
         return as_bytes(flat), nbytes, places
 
+    def _gather_equal_pieces(self, pieces: list[torch.Tensor]) -> Handle:
+        wait: Handle = done
+        for parts in zip(*(piece.split(_STAGED_BYTES // self.size) for piece in pieces), strict=True):
+            wait()  # which frees the copy of the parts before
+            wait = self._start(self._group.allgather, [list(parts)], [parts[self.rank]])
+        return wait
+
     def _gather_bytes(self, data: bytes, width: int) -> list[bytes]:
         own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.int8)
         rows = [torch.empty_like(own) for _ in range(self.size)]
         self.bytes_sent += width * (self.size - 1)
-        self._handle(self._group.allgather([rows], [own]))()
+        self._start(self._group.allgather, [rows], [own])()
         return [row.numpy().tobytes() for row in rows]
 
     def _sum_of_two(self, tensor: torch.Tensor) -> Handle:
@@ -156,7 +183,7 @@ class TorchTransport(Transport):
         return finish
 
     def _all_to_all(self, received: torch.Tensor, sent: torch.Tensor, *sizes: list[int]) -> Handle:
-        return self._handle(self._group.alltoall_base(received, sent, *sizes, dist.AllToAllOptions()))
+        return self._start(self._group.alltoall_base, received, sent, *sizes, dist.AllToAllOptions())
 
     def _swap(self, received: Sequence[torch.Tensor], sent: Sequence[torch.Tensor]) -> Handle:
         """An all-to-all on gloo that uses both directions of a link at once. Own pieces are left out.
@@ -195,19 +222,40 @@ class TorchTransport(Transport):
 
         return finish
 
-    def _handle(self, *works: dist.Work) -> Handle:
-        self._pending.update((id(work), work) for work in works)
+    def _start(self, collective: Callable[..., dist.Work], *arguments: object) -> Handle:
+        if self.is_queued and self.name != "gloo":
+            return self._launch(collective, *arguments)
+        work = collective(*arguments)
+        self._pending[id(work)] = work
 
         def finish() -> None:
-            for work in works:
-                self._watch.wait(self._poll, work)
-                del self._pending[id(work)]
+            self._watch.wait(self._poll, work)
+            del self._pending[id(work)]
+
+        return finish
+
+    def _launch(self, collective: Callable[..., dist.Work], *arguments: object) -> Handle:
+        """Its wait only orders the device's streams. The host blocks elsewhere, so the watchdog is told."""
+        launch = self._watch.begin_launch(self.size)
+        try:
+            work = collective(*arguments)
+        except BaseException:
+            launch.has_ended = lambda: True
+            raise
+        launch.has_ended = work.is_completed
+        self._pending[id(work)] = work
+
+        def finish() -> None:
+            work.wait()
+            del self._pending[id(work)]
+            if self._device.type != "cpu":  # the work would keep its tensors alive
+                launch.has_ended = torch.accelerator.current_stream(self._device).record_event().query
 
         return finish
 
     def _poll(self, work: dist.Work) -> bool:
         if self.name != "gloo":
-            work.wait()  # on an accelerator this orders the streams, and does not block the host
+            work.wait()  # other backends take a wait that times out for a failure
             return True
         try:
             work.wait(_POLL)

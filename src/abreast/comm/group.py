@@ -1,11 +1,12 @@
 """A group of workers, and the calls that its members make together."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from abreast.comm.distributed import destroy_retired_groups
 from abreast.comm.pickling import decode, encode
 from abreast.comm.status import different_calls
 from abreast.comm.transport import Transport
+from abreast.comm.unannounced import Unannounced, different_layers
 from abreast.comm.watch import Watch, log
 from abreast.comm.watchdog import start_watchdog
 from abreast.errors import AbreastError, MismatchError
@@ -24,6 +26,7 @@ from abreast.preemption import StopRequest
 
 T = TypeVar("T")
 
+_SUMMANDS = 8  # numbers for which `all_sum` has room
 _MIN_START_SECONDS = 20.0  # workers come to their first call from imports, and seldom together
 
 
@@ -38,7 +41,8 @@ class WorkerGroup:
     """A process group with two kinds of channel.
 
     `all_gather_object` carries small control messages between the hosts, and proves that all workers
-    are in the same call. `transport` carries tensors on the device.
+    are in the same call. What is said in every step goes by `all_sum` or `all_gather_alike`, whose size
+    does not grow with the group. `transport` carries tensors on the device.
 
     All members of `process_group` must make it together. With None, it is a group of one. A subgroup
     of a run names its `parent`, whose timeout and failures it shares.
@@ -63,6 +67,7 @@ class WorkerGroup:
         self.stop = StopRequest()
         self.inside_join = False
         self._is_subgroup = parent is not None
+        self._unannounced = Unannounced()
 
         ranks = [0] if process_group is None else dist.get_process_group_ranks(process_group)
         name = "" if process_group is None else _agree_on_name(process_group, device, ranks, timeout)
@@ -91,13 +96,28 @@ class WorkerGroup:
         """
         return _active_values(self._send(call, value, everyone))
 
+    def all_gather_alike(self, call: Call, value: T, *, everyone: bool = False) -> dict[int, T]:
+        """As `all_gather_object`, for a plain value that is seldom different on different workers."""
+        if self._sums_messages and self._sum_if_alike(call, value, ()) is not None:
+            return dict.fromkeys(range(self.size), value)
+        return self.all_gather_object(call, value, everyone=everyone)
+
+    def all_sum(self, call: Call, numbers: Sequence[float]) -> list[float]:
+        """The sums over all workers. Joined ones take part: their shadow makes this same call."""
+        if self._sums_messages and (sums := self._sum_if_alike(call, None, numbers)) is not None:
+            return sums
+        everyone = self.all_gather_object(call, numbers)
+        if len(everyone) < self.size:  # now the joined workers know of the call
+            everyone = self.all_gather_object(call, numbers)
+        return [sum(column) for column in zip(*everyone.values(), strict=True)]
+
+    def enter_unannounced(self, call: Call) -> None:
+        """For a call with no message of its own. The next one raises if the workers' have differed."""
+        self.watch.enter(call, counted=False)
+        self._unannounced.add(call)
+
     def barrier(self, call: Call, *, everyone: bool = False) -> None:
         self._send(call, None, everyone)
-
-    def all_gather_with_joined(self, call: Call, value: T) -> dict[int, T]:
-        """As `all_gather_object`, but joined workers answer too: their shadow makes this same call."""
-        values = self.all_gather_object(call, value)
-        return values if len(values) == self.size else self.all_gather_object(call, value)
 
     def shadow_next_call(
         self, own: Call, has_missed_calls: bool, shadow: Shadow
@@ -178,14 +198,39 @@ class WorkerGroup:
             start_watchdog().forget_closed()
             destroy_retired_groups()
 
+    @property
+    def _sums_messages(self) -> bool:
+        """Joined workers must learn which call the others are in, and a sum would not tell them."""
+        return self._control.gathers_over_network and not self.inside_join
+
+    def _sum_if_alike(self, call: Call, value: object, numbers: Sequence[float]) -> list[float] | None:
+        """None unless all have this call and value. A worker that gathers is left to the watchdog."""
+        self.watch.enter(call, counted=not self._is_subgroup)
+        text = repr((tuple(call), value, self._unannounced.checksum)).encode()
+        digest = int.from_bytes(hashlib.blake2b(text, digest_size=4).digest(), "little")
+        padding = [0.0] * (_SUMMANDS - len(numbers))
+        row = torch.tensor([digest, self.stop.heard, *numbers, *padding], dtype=torch.float64, device="cpu")
+        self._control.all_reduce(row)()
+        digests, stop, *sums = row.tolist()
+        self.stop.agreed |= stop > 0
+        if digests != digest * self.size:
+            return None
+        self._unannounced = Unannounced()
+        return sums[: len(numbers)]
+
     def _send(self, call: Call, value: T, everyone: bool) -> list[Message[T]]:
         self.watch.enter(call, counted=not self._is_subgroup)
-        own = Message(call, value, self.stop.heard, everyone)
+        own = Message(call, value, self.stop.heard, everyone, self._unannounced.checksum)
         messages = [own]
         if self.size > 1:
             messages = [Message.from_bytes(data) for data in self._control.all_gather_bytes(own.to_bytes())]
         if any(message.wants_stop for message in messages):
             self.stop.agreed = True
+        if any(message.unannounced != own.unannounced for message in messages):
+            calls = self._control.all_gather_bytes(encode(self._unannounced.calls))
+            raise self.watch.fail(different_layers(list(map(decode, calls))))
+        if self._unannounced.calls:
+            self._unannounced = Unannounced()
         if any(message.call != call for message in messages):
             self._check_compatible(messages)
         return messages

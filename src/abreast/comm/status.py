@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from abreast.comm.calls import Call, Op
-from abreast.errors import MismatchError
+from abreast.errors import AbreastError, MismatchError, WorkerError
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 _PLUMBING = ("contextlib.py", "runpy.py", "runpy>", os.path.join("tqdm", "std.py"))
@@ -34,6 +34,8 @@ class CallState(NamedTuple):
     counted: bool = True  # false in a call that only a subgroup makes
     waiting: bool = False
     data_error: str = ""  # what its data set has raised since its last call
+    data_failed_after: int = -1  # the number of calls before its data set last raised
+    num_launches: int = 0  # of collectives on the device that all workers make
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,30 @@ def location_of(thread: int) -> Location:
         return Location(stack="".join(traceback.format_list(frames)))
     shown = frames[frames.index(own[0]) :][-_MAX_FRAMES:]
     return Location(f"{own[-1].filename}:{own[-1].lineno}", "".join(traceback.format_list(shown)))
+
+
+def find_hopeless_wait(everyone: list[tuple[CallState, Location]]) -> AbreastError | None:
+    """`everyone` is by rank."""
+    states = [call_state for call_state, _ in everyone]
+    for own in dict.fromkeys(call_state for call_state in states if call_state.waiting):
+        level = [
+            rank for rank, other in enumerate(states) if other.waiting and other.num_calls == own.num_calls
+        ]
+        calls = {states[rank].call for rank in level if states[rank].counted}
+        # By Note [One sequence], workers that come to a call have all made the same launches.
+        astray = [
+            rank
+            for rank, other in enumerate(states)
+            if other.num_calls < own.num_calls and other.num_launches > own.num_launches
+        ]
+        if astray or sum(not call.is_joined for call in calls) > 1:
+            return different_calls({rank: everyone[rank] for rank in sorted(level + astray)})
+        for rank, other in enumerate(states):
+            # If the waiting worker's data raised at the same point, both are carrying on by choice.
+            both_raised = own.data_failed_after == other.num_calls
+            if other.data_error and other.num_calls <= own.num_calls and not both_raised:
+                return WorkerError(f"the data of worker {rank} raised {other.data_error}")
+    return None
 
 
 def different_calls(workers: dict[int, tuple[CallState, Location]]) -> MismatchError:

@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from abreast import _torch
-from abreast.comm.distributed import retire
+from abreast.comm.calls import Call, Op
+from abreast.comm.communicators import Loan
 from abreast.comm.group import WorkerGroup
 
 
@@ -29,7 +30,7 @@ class Topology:
         self.workers = workers
         self.mesh: DeviceMesh | None = None
         self.data_rank, self.data_size = 0, 1
-        self._own_groups: list[dist.ProcessGroup] = []
+        self._loans: list[weakref.finalize[[], Topology]] = []  # each gives a process group back
         self._sequence_group: dist.ProcessGroup | None = None
         if workers.size > 1:
             self.mesh = mesh = _torch.device_mesh(workers.device, {"data": -1, "sequence": sequence_parallel})
@@ -38,8 +39,7 @@ class Topology:
             self.data_rank = coordinate[0]
             self.data_size = mesh.size(0)
             if sequence_parallel > 1:
-                self._sequence_group = self._make_process_group(mesh, "sequence")
-        weakref.finalize(self, retire, *self._own_groups)  # see Note [No finalizer blocks]
+                self._sequence_group = self._borrow_process_group(mesh, "sequence")
         self.sequence = WorkerGroup(
             self._sequence_group, workers.device, share_memory=workers.share_memory, parent=workers
         )
@@ -58,15 +58,18 @@ class Topology:
 
     def close(self) -> None:
         self.sequence.close()
-        if dist.is_initialized():
-            for process_group in self._own_groups:
-                dist.destroy_process_group(process_group)
+        for give_back in self._loans:
+            give_back()
         self.workers.close()
 
-    def _make_process_group(self, mesh: DeviceMesh, axis: str) -> dist.ProcessGroup:
+    def _borrow_process_group(self, mesh: DeviceMesh, axis: str) -> dist.ProcessGroup:
         """The mesh could make it, but not with the run's timeout, and only together with all other axes'."""
         assert mesh.mesh_dim_names is not None
         ranks = mesh.mesh.movedim(mesh.mesh_dim_names.index(axis), -1).flatten(0, -2)
-        own, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=self.workers.watch.backend_timeout)
-        self._own_groups.append(own)
-        return own
+
+        def all_gather(message: bytes) -> list[bytes]:
+            return list(self.workers.all_gather_object(Call(Op.RUN, axis), message).values())
+
+        loan = Loan(ranks.tolist(), self.workers.watch, all_gather)
+        self._loans.append(weakref.finalize(self, loan.give_back))
+        return loan.group

@@ -1,9 +1,10 @@
 """The one thread of a process that talks to the other workers' while the main threads wait.
 
 While waits are short, it only looks at one counter in the job's store, four times a second. A worker
-that has waited longer raises that counter, every worker's thread answers with its status, and the
-waiting worker reads them. A worker that finds a stall or a mismatch leaves it in the store as the
-group's verdict, and the others raise it too.
+that has waited longer raises that counter, and every worker's thread answers with its status. Of the
+waiting workers, only one reads the statuses, so that the traffic grows with the number of workers and not
+with its square. If it finds a stall or a mismatch, it leaves that in the store as the group's verdict, and
+the others raise it too.
 """
 
 import atexit
@@ -14,6 +15,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterable
 
 import torch.distributed as dist
 
@@ -24,6 +26,7 @@ from abreast.errors import MismatchError, StallError
 
 _TICK_SECONDS = 0.25
 _GRACE_SECONDS = 30.0  # a stalled worker that nobody has ended by then ends itself
+_BLOCKED_SECONDS = 5.0  # likewise one whose device will never let it go on, and so raise
 _COUNTER = "counter"  # a question adds 1 to it, and a verdict adds the number below
 _ONE_VERDICT = 1 << 40
 
@@ -44,7 +47,8 @@ class _Connection:
         self._store.set(self._own_key, pickle.dumps(Status()))
 
     def owes_verdict(self, watch: Watch) -> bool:
-        return isinstance(watch.failure, (StallError, MismatchError)) and watch not in self._concluded
+        concerns_all = watch.verdict is not None or isinstance(watch.failure, (StallError, MismatchError))
+        return concerns_all and watch not in self._concluded
 
     def tick(self) -> None:
         watches = list(self.watches)
@@ -67,9 +71,9 @@ class _Connection:
     def _should_ask(self, watch: Watch) -> bool:
         """The longer a wait has lasted, the less often."""
         now, since = time.monotonic(), watch.waiting_since
-        if since is None or now - since <= _TICK_SECONDS:
+        if since is None or now - since <= _TICK_SECONDS or watch.failure is not None:
             return False
-        return now - self._asked_at > min((now - since) / 8, watch.timeout / 8, 5)
+        return watch.is_overdue or now - self._asked_at > min((now - since) / 8, watch.timeout / 8, 5)
 
     def _answer(self, watches: list[Watch]) -> None:
         call_state = {watch.name: watch.call_state() for watch in watches}
@@ -79,11 +83,28 @@ class _Connection:
         )
 
     def _read_statuses(self, watch: Watch) -> None:
-        keys = [f"status/{rank}" for rank in watch.global_ranks]
-        present = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
-        statuses = dict(zip(present, map(pickle.loads, self._store.multi_get(present)), strict=True))
+        """The waiting worker of lowest rank reads all. Any other reads down to the next one that waits."""
         self._asked_at = time.monotonic()
-        watch.examine([statuses.get(key, Status()) for key in keys])
+        if watch.patient:
+            self._read(watch, [0])
+        watch.defers = not watch.is_overdue and self._lower_rank_waits(watch)
+        if not watch.defers:
+            self._read(watch, range(len(watch.global_ranks)))
+            watch.examine()
+
+    def _lower_rank_waits(self, watch: Watch) -> bool:
+        for rank in reversed(range(watch.rank)):
+            self._read(watch, [rank])
+            if watch.is_waiting(rank):
+                return True
+        return False
+
+    def _read(self, watch: Watch, ranks: Iterable[int]) -> None:
+        keys = {rank: f"status/{watch.global_ranks[rank]}" for rank in ranks}
+        if not self._store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        for rank, status in zip(keys, self._store.multi_get(list(keys.values())), strict=True):
+            watch.hear(rank, pickle.loads(status))
 
     def _publish_verdict(self, watch: Watch) -> None:
         self._concluded.add(watch)
@@ -102,8 +123,9 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._connection: _Connection | None = None
-        self._lock = threading.Lock()  # guards the connection's list of watches; no finalizer takes it
-        self._deadlines: dict[Watch, float] = {}  # of groups in which this worker is the stalled one
+        self._lock = threading.Lock()  # guards the lists of watches; no finalizer takes it
+        self._deadlines: dict[Watch, float] = {}  # of failed groups in which this worker cannot go on
+        self._watches: weakref.WeakSet[Watch] = weakref.WeakSet()  # they may outlast the connection
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="abreast watchdog", daemon=True)
         self._thread.start()
@@ -115,6 +137,7 @@ class Watchdog:
             if self._connection is None or self._connection.process_group() is not dist.group.WORLD:
                 self._connection = _Connection()
             self._connection.watches.append(watch)
+            self._watches.add(watch)
 
     def forget_closed(self) -> None:
         with self._lock:
@@ -131,6 +154,8 @@ class Watchdog:
         while not self._stopped.wait(_TICK_SECONDS):
             self.forget_closed()
             self._tick()
+            for watch in self._open_watches():
+                watch.examine_device()
             self._end_process_if_stalled()
 
     def _tick(self) -> None:
@@ -145,15 +170,22 @@ class Watchdog:
             with self._lock:
                 if self._connection is connection:
                     self._connection = None
-        for watch in connection.watches:
-            if isinstance(watch.failure, StallError) and watch.rank in watch.failure.stalled:
-                self._deadlines.setdefault(watch, time.monotonic() + _GRACE_SECONDS)
+
+    def _open_watches(self) -> list[Watch]:
+        with self._lock:
+            return [watch for watch in self._watches if not watch.closed]
 
     def _end_process_if_stalled(self) -> None:
         """This needs no store, whose host may well have given up and ended."""
-        self._deadlines = {watch: end for watch, end in self._deadlines.items() if not watch.closed}
-        for watch, deadline in self._deadlines.items():
-            if time.monotonic() > deadline:
+        deadlines, now = {}, time.monotonic()
+        for watch in self._open_watches():
+            if isinstance(watch.failure, StallError) and watch.rank in watch.failure.stalled:
+                deadlines[watch] = self._deadlines.get(watch, now + _GRACE_SECONDS)
+            elif watch.failure is not None and watch.device_is_stuck:
+                deadlines[watch] = self._deadlines.get(watch, now + _BLOCKED_SECONDS)
+        self._deadlines = deadlines
+        for watch, deadline in deadlines.items():
+            if now > deadline:
                 print(f"abreast: {watch.failure}", file=sys.stderr, flush=True)
                 os._exit(1)
 

@@ -13,7 +13,6 @@ from abreast.compat.options import DataLoaderConfiguration
 from abreast.compat.sharding import BatchSamplerShard, StreamShard, dispatch
 from abreast.data.source import sampler_chain, set_dataset_epoch, unchanged
 from abreast.data.turn import Batch, count_samples
-from abreast.nested import to_device
 from abreast.step.join import Join
 
 _KEPT_OPTIONS = (
@@ -106,7 +105,10 @@ class PreparedLoader(DataLoader[Any]):
             for self.batch, following in itertools.pairwise(batches):
                 assert self.batch is not None
                 self.end_of_dataloader = following is None
-                yield to_device(self.batch.data, self._workers.device) if self._on_device else self.batch.data
+                data = self.batch.on_device(self._workers.device) if self._on_device else self.batch.data
+                if self._on_device and following is not None:
+                    following.start_copy(self._workers.device)
+                yield data
         except Exception as error:
             self._workers.watch.report_data_error(error)
             raise

@@ -255,6 +255,8 @@ class PowerSGD:
             gradient.copy_((left @ right).view(gradient.shape))
 
     def _finish_batched(self, matrix: _Matrix, used: Set[str]) -> None:
+        if used.isdisjoint(matrix.gradients.names):
+            return
         self._remember(matrix)
         gradients, square = matrix.gradients, matrix.values.to(matrix.left.dtype)
         flat = gradients.flat

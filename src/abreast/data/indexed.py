@@ -145,7 +145,9 @@ class Indexed(Source):
 
         self._jobs.current = jobs()
         seed = rng.derive("loader workers", request.draws.seed, request.epoch, self.plan.rank)
-        for batches in self.through_workers(self._fetcher, self._jobs, torch.Generator().manual_seed(seed)):
+        items = self.through_workers(self._fetcher, self._jobs, torch.Generator().manual_seed(seed))
+        # A sampler of the user's own may follow the training, and must be read no earlier than in torch.
+        for batches in self.copied_ahead(items, list) if self.has_stock_order else items:
             share = ahead.popleft()
             yield Turn(batches, share.position, share.smallest, share.largest)
 
@@ -192,7 +194,7 @@ class Indexed(Source):
                     batch = next(batches, _END)
 
     def _compare(self, checksum: int) -> None:
-        if len(set(self.group.all_gather_object(Call(Op.LOADER, "its sampler"), checksum).values())) > 1:
+        if len(set(self.group.all_gather_alike(Call(Op.LOADER, "its sampler"), checksum).values())) > 1:
             raise MismatchError(
                 "the sampler gives another order on each worker; seed whatever it was built from, "
                 'or use split="none" if it is meant to yield only this worker\'s data'

@@ -171,9 +171,8 @@ class Streamed(Source):
             for share in planning.shares(map(pickling.decode, items), self.plan, request.skip):
                 yield self._collate(share, request)
             return
-        for position, (outline, batches) in enumerate(
-            itertools.islice(items, request.skip, None), request.skip + 1
-        ):
+        items = self.copied_ahead(itertools.islice(items, request.skip, None), lambda item: item[1])
+        for position, (outline, batches) in enumerate(items, request.skip + 1):
             yield Turn(batches, position, *outline)
 
 

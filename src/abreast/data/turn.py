@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from abreast import _torch
+from abreast.data.copying import DeviceCopy
 from abreast.data.plan import Piece
 from abreast.errors import AbreastError
 from abreast.nested import children, leaves, map_leaves, rebuild
@@ -20,6 +21,7 @@ class Batch:
     size: int  # its samples, padding included
     num_real: int  # these come first
     filler: bool = False
+    device_copy: DeviceCopy | None = None  # of its data, once that has been started
 
     @property
     def weight(self) -> int:
@@ -28,6 +30,15 @@ class Batch:
     def pin_memory(self) -> "Batch":
         """A DataLoader calls this."""
         return Batch(_torch.pin_memory(self.data), self.size, self.num_real, self.filler)
+
+    def start_copy(self, device: torch.device) -> DeviceCopy:
+        self.device_copy = self.device_copy or DeviceCopy(self.data, device)
+        return self.device_copy
+
+    def on_device(self, device: torch.device) -> Any:
+        """Its data. It does not keep that, so the device's memory is freed when the loop is done with it."""
+        started, self.device_copy = self.start_copy(device), None
+        return started.finish()
 
     def kept(self) -> "Batch":
         """Safe from a loop that pops keys or moves fields."""

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from abreast import _torch
-from abreast.comm import Call, Op, Transport, WorkerGroup
+from abreast.comm import Call, Op, WorkerGroup, launches
 from abreast.errors import warn
 from abreast.layers.patch import ForwardPatch, reduce_forward
+from abreast.scalars import Scalar, is_known_to_be
 
 
 class BatchFacts(Protocol):
@@ -24,7 +25,7 @@ class BatchFacts(Protocol):
 
 
 class BackwardFacts(Protocol):
-    def backward_factor(self) -> float:
+    def backward_factor(self) -> Scalar:
         """What turns the gradients of the running backward into weight · ∇loss."""
 
 
@@ -35,30 +36,32 @@ class Statistics:
         self.batches = batches
         self.backward = backward
         self._group = group
-        # A transport of its own, since buckets leave in between at moments that differ by worker.
-        self._transport = None if group.device.type == "cpu" else group.open_transport()
 
-    def all_gather(self, name: str, row: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, name: str, row: torch.Tensor, precedes_backward: bool = True) -> torch.Tensor:
         """Everyone's row, stacked. Joined workers give none, or one of zeros."""
-        call = Call(Op.BATCH_NORM, name)
-        if self._transport is None:
-            return torch.stack(list(self._group.all_gather_object(call, row).values()))
-        if self._group.inside_join:
-            self._group.all_gather_object(call, torch.zeros_like(row, device="cpu"))
-        return _all_gather_rows(self._transport, row)
+        group, call = self._group, Call(Op.BATCH_NORM, name)
+        if not group.transport.is_queued:
+            return torch.stack(list(group.all_gather_object(call, row).values()))
+        if group.inside_join or not precedes_backward:
+            group.all_gather_alike(call, (len(row), str(row.dtype).removeprefix("torch.")))
+        else:
+            group.enter_unannounced(call)  # the reduction's header will follow
+        return self._all_gather_on_device(row)
 
-    def shadow(self, call: Call, values: Mapping[int, object]) -> None:
-        if call.op is Op.BATCH_NORM and self._transport is not None:
-            zeros = values[min(values)]
-            assert isinstance(zeros, torch.Tensor)
-            _all_gather_rows(self._transport, zeros.to(self._group.device))
+    def shadow(self, call: Call, values: Mapping[int, Any]) -> None:
+        if call.op is Op.BATCH_NORM and self._group.transport.is_queued:
+            length, dtype = values[min(values)]
+            self._all_gather_on_device(
+                torch.zeros(length, dtype=getattr(torch, dtype), device=self._group.device)
+            )
 
-
-def _all_gather_rows(transport: Transport, row: torch.Tensor) -> torch.Tensor:
-    rows = row.new_empty(transport.size, len(row))
-    rows[transport.rank] = row
-    transport.all_gather(rows.view(-1), [len(row)] * transport.size)()
-    return rows
+    def _all_gather_on_device(self, row: torch.Tensor) -> torch.Tensor:
+        transport = self._group.transport
+        launches.used_by_layers.add(transport)
+        rows = row.new_empty(transport.size, len(row))
+        rows[transport.rank] = row
+        transport.all_gather(rows.view(-1), [len(row)] * transport.size)()
+        return rows
 
 
 class SyncedForward(ForwardPatch):
@@ -100,8 +103,9 @@ class SyncedForward(ForwardPatch):
             return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         counts = x.numel() > 0 and not self._statistics.batches.is_filler(input)
+        precedes_backward = torch.is_grad_enabled()
         with torch.no_grad():
-            mean, variance, count = self._global_moments(x, counts)
+            mean, variance, count = self._global_moments(x, counts, precedes_backward)
             if running_mean is not None and running_var is not None:
                 # Through `.data`, as torch's kernel does it: an earlier forward may have saved them.
                 unbiased = variance * count / (count - 1).clamp(min=1)
@@ -115,7 +119,9 @@ class SyncedForward(ForwardPatch):
         shift = shift if bias is None else shift + bias
         return torch.addcmul(_along(shift, x), x, _along(scale, x)).to(input.dtype)
 
-    def _global_moments(self, x: torch.Tensor, counts: bool) -> tuple[torch.Tensor, ...]:
+    def _global_moments(
+        self, x: torch.Tensor, counts: bool, precedes_backward: bool
+    ) -> tuple[torch.Tensor, ...]:
         channels = x.shape[1]
         row = x.new_zeros(2 * channels + 1)
         if counts:
@@ -123,10 +129,11 @@ class SyncedForward(ForwardPatch):
             row[:channels] = own_mean = x.mean(axes)
             row[channels:-1] = (x - _along(own_mean, x)).square_().mean(axes)
             row[-1].fill_(x.numel() // channels)
-        rows = self._statistics.all_gather(self._name, row)
+        rows = self._statistics.all_gather(self._name, row, precedes_backward)
         means, variances, sizes = rows.split([channels, channels, 1], dim=1)
         count = sizes.sum()
-        if x.device.type == "cpu" and count == 1:  # elsewhere, looking would stall the device
+        own_count = counts * x.numel() // channels
+        if own_count <= 1 and count == 1:  # looking waits for the device, so it is left to the rare case
             raise ValueError(
                 f"Expected more than 1 value per channel when training, but the global batch gives "
                 f"{self._name} only one; use drop_last=True"
@@ -215,9 +222,9 @@ class _Total(torch.autograd.Function):
         ctx.link = (statistics, name)
         # The inner gradient of a penalty (create_graph=True) is not weighted.
         factor = 1.0 if ctx.needs_input_grad[0] else statistics.backward.backward_factor()
-        weighted = row * factor if factor else torch.zeros_like(row)
-        total = statistics.all_gather(f"{name}, backward", weighted).sum(0)
-        return total / (factor or 1)
+        if is_known_to_be(factor, 0):
+            return statistics.all_gather(f"{name}, backward", torch.zeros_like(row)).sum(0)
+        return statistics.all_gather(f"{name}, backward", row * factor).sum(0) / factor
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

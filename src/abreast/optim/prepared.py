@@ -40,7 +40,6 @@ class PreparedOptimizer:
     ) -> None:
         if earlier := _prepared_by(optimizer):
             earlier.release()
-        move_state(optimizer)
         self.optimizer = optimizer
         self.number = number
         self._own_step: Callable[..., Any] = optimizer.step
@@ -49,6 +48,7 @@ class PreparedOptimizer:
         self.sharded: ShardedStep | None = None
         if shard and group.size > 1:
             self.sharded = ShardedStep(group, optimizer, self._own_step, number, parameters)
+        move_state(optimizer)  # only now, when no more than this worker's part is left
         self._released = False
 
         @functools.wraps(self._own_step)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, layout
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.replicate import broadcast_nested, broadcast_tensors
 from abreast.errors import AbreastError
@@ -26,6 +26,8 @@ _ELEMENT_WISE = {
 }
 # These couple all parameters, through a line search, a global norm or a global step size.
 _COUPLED = ("LBFGS", "SAM", "Prodigy", "DAdapt", "DoG", "ZeroRedundancyOptimizer")
+
+_FLAT_BYTES = 1 << 28
 
 _PARTIAL: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
@@ -98,22 +100,24 @@ class ShardedStep:
         self._index_of = parameters.index_of
         self._call = Call(Op.OPTIMIZER_STEP, number=number)
         # On a transport of its own, the step cannot meet any other call, and so needs no announcement.
-        self._has_own_transport = group.device.type == "cpu"
+        self._has_own_transport = not group.transport.is_queued
         self._transport = group.open_transport() if self._has_own_transport else group.transport
         self._flats: list[tuple[torch.Tensor, list[int]]] = []
         self._hooks = [
             optimizer.register_state_dict_pre_hook(_refuse_state_dict),
-            optimizer.register_load_state_dict_post_hook(lambda _: self.cut_state()),
+            optimizer.register_load_state_dict_pre_hook(self._cut_before_loading),
         ]
         _PARTIAL.add(optimizer)
-        self.cut_state()
+        state = self._cut_state(dict(optimizer.state))
+        optimizer.state.clear()
+        optimizer.state.update(state)
 
     def __call__(self, **options: Any) -> Any:
         group = self._group
         _torch.run_step_hooks(self._optimizer, self._own_step, after=False)
         if self._has_own_transport and not group.inside_join:
             group.watch.enter(self._call)
-        elif len(active := group.all_gather_object(self._call, None)) < group.size:
+        elif len(active := group.all_gather_alike(self._call, None)) < group.size:
             self._update_joined_workers(min(active))
         result = self._step(options)
         _torch.run_step_hooks(self._optimizer, self._own_step, after=True)
@@ -142,14 +146,25 @@ class ShardedStep:
         for group, settings in zip(self._optimizer.param_groups, state["groups"], strict=True):
             group.update(settings)
 
-    def cut_state(self) -> None:
-        """The optimizer holds whole state: keep this worker's part of it."""
-        state = self._optimizer.state
+    def _cut_before_loading(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """torch would move the whole state to the device first."""
+        groups = saved["param_groups"]
+        if [len(group["params"]) for group in groups] != [len(g["params"]) for g in optimizer.param_groups]:
+            return saved  # torch refuses it
+        keys = [key for group in groups for key in group["params"]]
+        parameter_of = dict(zip(keys, parameters_of(optimizer), strict=True))
+        key_of = dict(zip(parameters_of(optimizer), keys, strict=True))
+        state = self._cut_state({parameter_of.get(key, key): own for key, own in saved["state"].items()})
+        return saved | {"state": {key_of.get(owner, owner): own for owner, own in state.items()}}
+
+    def _cut_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """From whole state, by parameter, to this worker's part of it."""
         self._assign([p for p in parameters_of(self._optimizer) if state.get(p) and id(p) not in self.shards])
         for shard in self.shards.values():
             whole = state.pop(shard.parameter, None)
             if whole and shard.piece is not None:
                 state[shard.parameter] = {key: self._cut(shard, value) for key, value in whole.items()}
+        return state
 
     def _cut(self, shard: Shard, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or len(shard.spans) == 1 or value.ndim == 0:
@@ -163,18 +178,27 @@ class ShardedStep:
             sparse = parameter.grad is not None and parameter.grad.is_sparse
             kinds[parameter.dtype, type(self._optimizer) in _ELEMENT_WISE and not sparse].append(parameter)
         for (dtype, can_cut), members in kinds.items():
-            divide = partition.slices if can_cut else partition.whole_tensors
-            parts = divide([parameter.numel() for parameter in members], self._group.size)
-            flat = self._transport.empty_for_weights(sum(parts.sizes), dtype, self._group.device)
-            self._flats.append((flat, parts.sizes))
-            for index, parameter in enumerate(members):
-                place = _torch.alias(flat, parts.starts[index], parameter)
-                spans = parts.spans(index, parameter.numel())
-                piece = parameter if self._group.rank in spans else None
-                if piece is not None and len(spans) > 1:
-                    piece = in_memory_order(place, place)[slice(*spans[self._group.rank])]
-                self.shards[id(parameter)] = Shard(parameter, place, place.data_ptr(), spans, piece)
-                _torch.move_storage(parameter, _torch.alias(flat, parts.starts[index], parameter))
+            # Weights exist twice while they move. Whole tensors stay together, to be shared out evenly.
+            cap = _FLAT_BYTES if can_cut else sum(parameter.nbytes for parameter in members) + 1
+            entries = [(index, parameter.nbytes, dtype) for index, parameter in enumerate(members)]
+            for indices in layout.group(entries, cap, cap):
+                self._add_flat([members[index] for index in indices], can_cut)
+
+    def _add_flat(self, members: list[torch.Tensor], can_cut: bool) -> None:
+        divide = partition.slices if can_cut else partition.whole_tensors
+        parts = divide([parameter.numel() for parameter in members], self._group.size)
+        flat = self._transport.empty_for_weights(sum(parts.sizes), members[0].dtype, self._group.device)
+        self._flats.append((flat, parts.sizes))
+        for index, parameter in enumerate(members):
+            place = _torch.alias(flat, parts.starts[index], parameter)
+            spans = parts.spans(index, parameter.numel())
+            piece = parameter if self._group.rank in spans else None
+            if piece is not None and len(spans) > 1:
+                piece = in_memory_order(place, place)[slice(*spans[self._group.rank])]
+            self.shards[id(parameter)] = Shard(parameter, place, place.data_ptr(), spans, piece)
+            _torch.move_storage(parameter, _torch.alias(flat, parts.starts[index], parameter))
+            if parameter.data_ptr() != place.data_ptr() and not _torch.has_aliases(parameter):
+                parameter.data = place.copy_(parameter.detach())
 
     def _step(self, options: dict[str, Any]) -> Any:
         optimizer, shards, rank = self._optimizer, self.shards, self._group.rank

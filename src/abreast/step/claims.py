@@ -6,10 +6,13 @@ change from step to step, and then cost no communication.
 """
 
 import enum
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from abreast.errors import AbreastError, warn
+from abreast.scalars import Scalar
 from abreast.step.batches import Attribution
 from abreast.step.graph import LossReading
 from abreast.sync import Objection
@@ -44,20 +47,31 @@ def about_batch(attribution: Attribution, weights: Sequence[float]) -> frozenset
 
 
 def about_terms(
-    stated: frozenset[Claim], reading: LossReading, weight: float, rows: int | None
+    stated: frozenset[Claim], reading: LossReading, weight: Scalar, rows: int | None
 ) -> frozenset[Claim]:
     """`stated`, and what a loss's graph leaves in doubt."""
     if reading.counts:
-        stated |= {Claim(Topic.COUNTS, frozenset(float(f"{count / weight:.5g}") for count in reading.counts))}
+        ratios = [count / weight for count in reading.counts]
+        if not any(isinstance(ratio, torch.Tensor) for ratio in ratios):  # or else `LateChecks` claims them
+            stated |= {about_counts(map(float, ratios))}
     elif reading.is_by_sample:
         stated |= {Claim(Topic.BY_SAMPLE, True)}
-    elif rows == 1 and reading.targets not in (None, 1):  # a loop over one sample looks just the same
+    elif rows == 1 and reading.targets is not None and not reading.has_one_target:
+        # A loop over one sample looks just the same.
         stated |= {Claim(Topic.BY_SAMPLE, False)}
     if reading.constant != 1:
         stated |= {Claim(Topic.CONSTANT, float(f"{reading.constant:.6g}"))}
     if reading.has_sum:
         stated |= {Claim(Topic.SUM_AMONG_OTHERS, True)}
     return stated
+
+
+def about_counts(ratios: Iterable[float]) -> Claim:
+    return Claim(Topic.COUNTS, frozenset(float(f"{ratio:.5g}") for ratio in ratios))
+
+
+def without_topics(claims: Iterable[Hashable], topics: Collection[Topic]) -> frozenset[Hashable]:
+    return frozenset(claim for claim in claims if not (isinstance(claim, Claim) and claim.topic in topics))
 
 
 def check(claims: Collection[Hashable], call: str) -> None:

@@ -18,12 +18,14 @@ from abreast.layers.models import ModelLayers
 from abreast.optim.prepared import Closure, PreparedOptimizer, in_fixed_order
 from abreast.parameters import parameters_of
 from abreast.registry import Registry, items
+from abreast.scalars import Scalar, is_known_to_be
 from abreast.settings import Settings
 from abreast.step import claims, weights
 from abreast.step.batches import Attribution
 from abreast.step.draws import SharedDraws
 from abreast.step.join import Join
 from abreast.step.joinable import RunJoinable
+from abreast.step.late import LateChecks
 from abreast.step.loss_scale import LossScale
 from abreast.step.observers import Observer
 from abreast.step.replicas import Replicas
@@ -64,6 +66,7 @@ class StepController:
         self.layers = ModelLayers(workers, self.tracker, self, settings.precision, settings.sync_batch_norm)
         self.join = Join(workers, RunJoinable(registry, self.sync, self.layers, self.loss_scale, self))
         self.replicas = Replicas(workers, registry.parameters)
+        self.late_checks = LateChecks()
         self._strays = Strays(registry.parameters)
         self._topology = topology
         self._registry = registry
@@ -72,7 +75,8 @@ class StepController:
         self._plan: BackwardPlan | None = None  # of the running backward pass
         self._inside_no_sync = False
         self._sequence_was_split = False  # since the last backward pass
-        self._first_window = (1.0, False)  # this worker's weight in the latest, and whether it was summed
+        # This worker's weight in the latest, and whether it was summed.
+        self._first_window: tuple[Scalar, bool] = (1.0, False)
         self._has_sparse_gradients = False
         self._warned_of: set[claims.Topic] = set()
         self._accepted_claims: frozenset[Hashable] = frozenset()
@@ -102,7 +106,7 @@ class StepController:
         self._sequence_was_split = False
         weights.check_is_scalar(loss)
         attribution = self.tracker.attribute(loss, batch)
-        weighing = weights.weigh(loss, attribution, given, summed)
+        weighing = self._weigh(loss, attribution, given, summed)
         weights.check_has_gradient(loss, weighing.weight)
         self.sync.check_usable()
         if self._topology.workers.size > 1:
@@ -111,13 +115,24 @@ class StepController:
         # Autograd computes root_gradient · ∇loss, and the strategy multiplies that by the plan's factor, to
         # get weight · ∇loss. With 3 samples and no loss scale, the two are 1 and 3.
         is_filler = attribution.ticket is not None and attribution.ticket.is_filler
-        relays = not weighing.weight and not is_filler and self.layers.batch_norm_is_active
-        factor = weights.choose_factor(weighing.weight, sequence, relays)
-        loss_scale = 1.0 if self.loss_scale is None else self.loss_scale.value
-        root_gradient = loss_scale * weighing.weight / factor if factor else 1.0
+        relays = is_known_to_be(weighing.weight, 0) and not is_filler and self.layers.batch_norm_is_active
+        factor, root_gradient = weights.choose_factor(weighing.weight, sequence, relays)
+        if self.loss_scale is not None and factor:
+            factor, root_gradient = factor / self.loss_scale.value, root_gradient * self.loss_scale.value
 
-        plan = self._plan_backward(loss, attribution, weighing, factor / loss_scale)
+        plan = self._plan_backward(loss, attribution, weighing, factor)
         self._carry_out(plan, lambda: weights.run_autograd(loss, root_gradient, retain_graph))
+
+    def _weigh(
+        self, loss: torch.Tensor, attribution: Attribution, given: weights.Weight | None, summed: bool
+    ) -> weights.Weighing:
+        """A weight stays on the device, unless the host must know it to scale or to relay gradients."""
+        needs_number = self.loss_scale is not None or self._topology.sequence.size > 1
+        unread = None if needs_number else self.sync.unread_weights
+        weighing = weights.weigh(loss, attribution, given, summed, unread)
+        if weighing.drops is not None and self.layers.batch_norm_is_active:
+            return weights.weigh(loss, attribution, given, summed)  # its NaN would reach the others
+        return weighing
 
     def plan_bare_backward(self) -> BackwardPlan:
         if self.loss_scale is not None:
@@ -130,7 +145,7 @@ class StepController:
         return self._plan
 
     def _plan_backward(
-        self, loss: torch.Tensor | None, attribution: Attribution, weighing: weights.Weighing, factor: float
+        self, loss: torch.Tensor | None, attribution: Attribution, weighing: weights.Weighing, factor: Scalar
     ) -> BackwardPlan:
         """Here, and nowhere else, it is decided whether a backward pass communicates."""
         loops = self.tracker.loops
@@ -142,13 +157,23 @@ class StepController:
             earlier = self._first_window[0] if self.sync.open_windows else 0.0
             self._first_window = (earlier + weighing.weight, weighing.summed)
         objections = self.tracker.begin_backward(loss, attribution, weighing)
+        self.late_checks.add(weighing, window)
+        further = [*objections, *self.late_checks.claims_due(window)]
         stated: frozenset[Hashable] = weighing.claims
-        if objections or self._warned_of:
-            stated = frozenset([*objections, *(c for c in weighing.claims if c.topic not in self._warned_of)])
+        if further or self._warned_of:
+            stated = claims.without_topics([*stated, *further], self._warned_of)
         turn = 0 if ticket is None else ticket.turn
         steps = self.progress.steps
         return BackwardPlan(
-            weighing.weight, factor, communicates, window, turn, steps, weighing.summed, stated
+            weighing.weight,
+            factor,
+            communicates,
+            window,
+            turn,
+            steps,
+            weighing.summed,
+            stated,
+            weighing.drops,
         )
 
     def _carry_out(self, plan: BackwardPlan, run_autograd: Callable[[], None] | None = None) -> None:
@@ -178,9 +203,10 @@ class StepController:
         self.layers.align_buffers(reduction.source)
         self._check_overflow(reduction)
         self.replicas.after_reduction(has_joined)
+        self.late_checks.after_reduction()
         self.draws.after_reduction()
 
-    def backward_factor(self) -> float:
+    def backward_factor(self) -> Scalar:
         """In a bare backward, a layer may ask before the first gradient has brought a plan."""
         if self._plan is not None:
             return self._plan.factor
@@ -336,7 +362,7 @@ class StepController:
         # A line search must see the global loss, to go the same way on every worker.
         global_closure = None if closure is None else lambda: self._global_loss(closure())
         workers = self._topology.workers
-        if self._has_sparse_gradients and workers.size > 1 and workers.device.type != "cpu":
+        if self._has_sparse_gradients and workers.size > 1 and workers.transport.is_queued:
             with in_fixed_order():
                 return prepared.apply(global_closure, options)
         return prepared.apply(global_closure, options)
@@ -347,7 +373,7 @@ class StepController:
             return loss
         weight, summed = self._first_window
         parts = list(
-            workers.all_gather_object(Call(Op.MEAN, "of a closure"), (to_plain(loss), weight)).values()
+            workers.all_gather_object(Call(Op.MEAN, "of a closure"), (to_plain(loss), float(weight))).values()
         )
         mean = weighted_mean(loss, parts, workers.device)
         return mean * sum(weight > 0 for _, weight in parts) if summed else mean

@@ -37,8 +37,9 @@ class DdpController:
         if options.broadcast_buffers:
             for submodule in module.modules():
                 self.buffers.add(submodule)
-        # The buckets of several models leave in an order that differs by worker.
-        transport = group.transport if options.number is None else group.open_transport()
+        # Unless they keep to a schedule, several models' buckets leave in an order that differs by worker.
+        shares_transport = options.number is None or group.transport.is_queued
+        transport = group.transport if shares_transport else group.open_transport()
         self._inside_no_sync = False
         self._next_backward_communicates = True
 

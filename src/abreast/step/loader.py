@@ -5,9 +5,8 @@ from typing import Any
 
 from abreast.data.passes import Pass
 from abreast.data.position import Position
-from abreast.data.turn import Batch, Turn
+from abreast.data.turn import Turn
 from abreast.errors import AbreastError, check_count
-from abreast.nested import to_device
 from abreast.step.controller import StepController
 from abreast.step.turns import Turns
 
@@ -104,8 +103,11 @@ class MicroBatches:
             raise AbreastError(
                 "the loader has gone on to a later turn; use each turn's micro-batches inside it"
             )
+        device = running.source.group.device
         for index, batch in enumerate(batches):
-            ticket, data = running.issue_micro_batch(self._share, batches, index), _on_device(batch, running)
+            ticket, data = running.issue_micro_batch(self._share, batches, index), batch.on_device(device)
+            if index + 1 < len(batches):
+                batches[index + 1].start_copy(device)
             tracker.loops.begin_micro_batch(running)
             tracker.add_batch(running, ticket, data)
             yield data
@@ -115,7 +117,7 @@ class MicroBatches:
 
 class _Batches(Turns[Any]):
     def _deliver(self, running: Pass, turn: Turn) -> Any:
-        data = _on_device(turn.batches[0], running)
+        data = turn.batches[0].on_device(running.source.group.device)
         self._controller.tracker.add_batch(running, running.issue_share(turn), data)
         return data
 
@@ -123,8 +125,3 @@ class _Batches(Turns[Any]):
 class _Updates(Turns[MicroBatches]):
     def _deliver(self, running: Pass, turn: Turn) -> MicroBatches:
         return MicroBatches(running, turn, self._controller)
-
-
-def _on_device(batch: Batch, running: Pass) -> Any:
-    device = running.source.group.device
-    return batch.data if device.type == "cpu" else to_device(batch.data, device)

@@ -1,4 +1,4 @@
-"""`mean`, `gather` and `meter`: values that were computed from a batch, put together over the workers."""
+"""`mean` and `gather`: values that were computed from a batch, put together over the workers."""
 
 import itertools
 import math
@@ -15,6 +15,7 @@ from abreast.data import gather as gathering
 from abreast.data.gather import Rows
 from abreast.data.passes import Pass
 from abreast.errors import AbreastError
+from abreast.scalars import Scalar, Unread
 from abreast.step import claims, weights
 from abreast.step.batches import Attribution, Batches
 from abreast.step.fillers import Fillers
@@ -54,16 +55,22 @@ class Metrics:
         """Its graph is about to be freed, but the loop may yet ask for its mean."""
         self._losses.append(_Loss(loss.detach(), attribution, weighing))
 
-    def weigh(self, value: Any, weight: Weight | None, batch: object) -> tuple[Attribution, Weighing]:
-        loss = self._find_loss(value) if batch is None else None
+    def weigh(
+        self, value: Any, weight: Weight | None, batch: object, unread: Unread | None = None
+    ) -> tuple[Attribution, Weighing]:
+        """Without `unread`, it may wait for the device."""
+        loss = self._find_loss(value, unread) if batch is None else None
         if loss is not None and weight is None and not loss.weighing.summed:
             attribution, weighing = loss.attribution, loss.weighing
         else:
-            attribution = self._attribute(value, batch)
+            attribution = self._attribute(value, batch, unread)
             is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
-            weighing = weights.weigh(value if is_scalar and loss is None else None, attribution, weight)
+            graph = value if is_scalar and loss is None else None
+            weighing = weights.weigh(graph, attribution, weight, unread=unread)
             if weighing.summed:
-                weighing = weights.weigh(None, attribution, weight)
+                weighing = weights.weigh(None, attribution, weight, unread=unread)
+            if batch is None and weighing.own is None and _is_unread(value, unread):
+                weighing = weighing._replace(weight=self._weight_if_unscaled_loss(value, weighing.weight))
         self._note(attribution)
         stated = frozenset(claim for claim in weighing.claims if claim.topic is claims.Topic.BATCH)
         return attribution, weighing._replace(claims=stated)
@@ -73,11 +80,11 @@ class Metrics:
         is_from_batch = batch is not None or self._batches.last_was_evaluation or bool(self._find_loss(value))
         attribution, weighing = self.weigh(value, weight, batch)
         is_from_batch = is_from_batch or bool(attribution.known) or self._counts_items_of(attribution, weight)
-        is_cancelled = bool(weighing.own and not weighing.weight) and _is_finite(value)
+        is_cancelled = bool(not weighing.weight and weighing.own) and _is_finite(value)
         self._fillers.warn_of_ended()
 
         own = _Contribution(
-            gathering.to_plain(value), weighing.weight, weighing.claims, is_from_batch, is_cancelled
+            gathering.to_plain(value), float(weighing.weight), weighing.claims, is_from_batch, is_cancelled
         )
         everyone = self.workers.all_gather_object(Call(Op.MEAN), own).values()
         claims.check({claim for other in everyone for claim in other.stated}, "mean")
@@ -117,10 +124,10 @@ class Metrics:
             self._fillers.note_seen(passes[chosen])
         return result
 
-    def _attribute(self, value: object, batch: object) -> Attribution:
+    def _attribute(self, value: object, batch: object, unread: Unread | None = None) -> Attribution:
         if batch is not None:
             return self._batches.given(batch)
-        loss = self._find_loss(value)
+        loss = self._find_loss(value, unread)
         return self._batches.of_value(value) if loss is None else loss.attribution
 
     def _note(self, attribution: Attribution) -> None:
@@ -128,7 +135,7 @@ class Metrics:
         for issued in attribution.candidates:
             self._fillers.note_seen(issued.origin)
 
-    def _find_loss(self, value: Any) -> _Loss | None:
+    def _find_loss(self, value: Any, unread: Unread | None = None) -> _Loss | None:
         """The value may be a loss itself, its `item()`, or its cross-entropy without the constant."""
         is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
         for loss in reversed(self._losses if is_tensor or isinstance(value, float) else ()):
@@ -137,59 +144,32 @@ class Metrics:
                     return loss
             elif _is_same_number(value, loss.value.item(), nan_counts=loss is self._losses[-1]):
                 return loss
-            if loss.weighing.constant != 1:
+            if loss.weighing.constant != 1 and not _is_unread(value, unread):
                 number = value.item() if isinstance(value, torch.Tensor) else value
                 unscaled = loss.value.item() / loss.weighing.constant
                 if math.isclose(abs(number), abs(unscaled), rel_tol=4 * torch.finfo(loss.value.dtype).eps):
                     return loss
         return None
 
+    def _weight_if_unscaled_loss(self, value: torch.Tensor, otherwise: Scalar) -> Scalar:
+        """The last case of `_find_loss`, decided on the device."""
+        for loss in self._losses:
+            if loss.weighing.constant != 1 and loss.value.device == value.device:
+                unscaled = loss.value.reshape(()).abs() / loss.weighing.constant
+                own, tolerance = value.detach().reshape(()).abs(), 4 * torch.finfo(loss.value.dtype).eps
+                is_same = own.to(unscaled.dtype).isclose(unscaled, tolerance, 0, equal_nan=True)
+                otherwise = torch.where(is_same, loss.weighing.weight, otherwise)
+        return otherwise
+
     def _counts_items_of(self, attribution: Attribution, weight: Weight | None) -> bool:
         if weight is None or isinstance(weight, torch.Tensor):  # such as mask.sum()
             return True
-        counts = {loss.weighing.own for loss in self._losses}
+        counts: set[float | None] = {float(loss.weighing.own or 0) for loss in self._losses}
         for issued in attribution.candidates:
             counts.add(issued.ticket.length)
             for shape in issued.shapes:
                 counts.update(itertools.accumulate(shape, operator.mul))
         return weights.as_number(weight) in counts or not weights.as_number(weight)
-
-
-class Meter:
-    """A running weighted mean, as if `run.mean` were taken over all that was added."""
-
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
-        self._total: torch.Tensor | None = None
-        self._weight = 0.0
-        self._claims: set[claims.Claim] = set()
-
-    def add(self, value: Any, weight: Weight | None = None, *, batch: object = None) -> None:
-        """`value` is a mean over `weight` items, as in `Run.mean`. It does not communicate."""
-        _, weighing = self._metrics.weigh(value, weight, batch)
-        self._claims.update(weighing.claims)
-        if not weighing.weight:
-            return
-        tensor = gathering.as_tensor(value)
-        if self._total is not None and tensor.shape != self._total.shape:
-            raise ValueError(
-                f"a meter got the shape {tuple(tensor.shape)} after {tuple(self._total.shape)}; add means "
-                "over the batch, such as correct.double().mean()"
-            )
-        part = tensor.to(torch.promote_types(tensor.dtype, torch.float64)) * weighing.weight
-        self._total = part if self._total is None else self._total.to(part.device) + part
-        self._weight += weighing.weight
-
-    def compute(self) -> torch.Tensor:
-        """The mean over all workers, in float64; NaN if nothing was added. Every worker must call it."""
-        mean = math.nan if self._total is None else (self._total / self._weight).tolist()
-        workers = self._metrics.workers
-        everyone = workers.all_gather_object(Call(Op.MEAN, "of a meter"), (mean, self._weight, self._claims))
-        claims.check({claim for _, _, stated in everyone.values() for claim in stated}, "meter.add")
-        return gathering.weighted_mean(0.0, [other[:2] for other in everyone.values()], workers.device)
-
-    def reset(self) -> None:
-        self._total, self._weight, self._claims = None, 0.0, set()
 
 
 def _turns_used(own: Pass) -> list[int]:
@@ -199,6 +179,16 @@ def _turns_used(own: Pass) -> list[int]:
 
 def _readings_of(batches: Iterable[Issued]) -> dict[Hashable, Rows]:
     return {issued.ticket.name: Rows.of_batch(issued.ticket) for issued in batches}
+
+
+def _is_unread(value: object, unread: Unread | None) -> bool:
+    """Whether it is one number on the device."""
+    return (
+        unread is not None
+        and isinstance(value, torch.Tensor)
+        and value.numel() == 1
+        and value.device == unread.device
+    )
 
 
 def _is_same_number(first: float, second: float, nan_counts: bool) -> bool:

@@ -1,7 +1,7 @@
 """Noticing workers whose weights or gradients have parted."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -9,6 +9,8 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.replicate import broadcast_tensors
 from abreast.errors import MismatchError
 from abreast.parameters import ParameterTable
+from abreast.scalars import Readback
+from abreast.step.late import LAG
 
 _PERIOD = 64  # reductions from one comparison of the weights to the next
 _CHUNK = 1 << 20  # elements
@@ -29,12 +31,22 @@ class Replicas:
         self._group = group
         self._parameters = parameters
         self._reductions = 0
+        self._earlier: Readback | None = None  # checksums of the weights, on their way from the device
 
     def after_reduction(self, has_joined: bool) -> None:
         """Compares the weights at the first reduction, and from time to time after it."""
         self._reductions += 1
-        if self._reductions % _PERIOD == 1 and not has_joined:
-            self.check_weights(Call(Op.AFTER_HEADER, "comparing weights"))
+        call, phase = Call(Op.AFTER_HEADER, "comparing weights"), self._reductions % _PERIOD
+        if has_joined or self._group.size == 1:
+            self._earlier = None
+        elif phase == 1 and (self._reductions == 1 or not self._group.transport.is_queued):
+            self.check_weights(call)
+        elif phase == 1:
+            self._earlier = Readback(_checksums(self._parameters.by_name()))
+        elif phase == 1 + LAG and self._reductions > _PERIOD and self._group.transport.is_queued:
+            earlier, self._earlier = self._earlier, None
+            if not self._are_alike(call, [] if earlier is None else earlier.tolist()):
+                self.check_weights(call)
 
     def check_weights(self, call: Call) -> None:
         if difference := self._compare(call, self._parameters.by_name()):
@@ -60,13 +72,16 @@ class Replicas:
         if difference := _first_difference(everyone):
             raise MismatchError(_weights_differ(*difference))
 
+    def _are_alike(self, call: Call, checksums: Iterable[int]) -> bool:
+        return len(set(self._group.all_gather_alike(call, hash(tuple(checksums))).values())) == 1
+
     def _compare(self, call: Call, tensors: Mapping[str, torch.Tensor]) -> tuple[str, int, int] | None:
         """A name and two workers, if they differ by more than rounding. If by less, they are made equal."""
         group = self._group
         if group.size == 1:
             return None
-        checksums = _checksums(tensors)
-        if len(set(group.all_gather_object(call, hash(tuple(checksums.values()))).values())) == 1:
+        checksums = dict(zip(tensors, _checksums(tensors).tolist(), strict=True))
+        if self._are_alike(call, checksums.values()):
             return None
         everyone = group.all_gather_object(call, checksums)
         names = {name: None for other in everyone.values() for name in other}
@@ -91,8 +106,8 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
 
 
-def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """The sums of their bits, taken as integers. The host reads the device once."""
+def _checksums(tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The sums of their bits, taken as integers."""
     sums = []
     for tensor in tensors.values():
         values = _values(tensor).contiguous()
@@ -100,7 +115,7 @@ def _checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
         sums.append(bits.sum(dtype=torch.int32))  # it wraps around
     if len({total.device for total in sums}) > 1:
         sums = [total.cpu() for total in sums]
-    return dict(zip(tensors, torch.stack(sums).tolist() if sums else [], strict=True))
+    return torch.stack(sums) if sums else torch.empty(0, device="cpu")
 
 
 def _sizes(tensors: Mapping[str, torch.Tensor]) -> Sizes:

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.graph import Node
 
 from abreast import _torch
+from abreast.scalars import Scalar
 
 MEAN, SUM = 1, 2  # torch's numbers for `reduction`
 
@@ -38,8 +39,17 @@ _TORCH_SUMS = (
 class Factor(NamedTuple):
     """Something with no gradient by which a term is multiplied."""
 
-    value: float  # NaN where it cannot be read
+    saved: Scalar  # NaN where it cannot be read
     is_tensor: bool  # and so may have been computed from the batch
+    divides: bool = False
+
+    @property
+    def value(self) -> float:
+        """A tensor is read only now, since that may wait for a device."""
+        value = abs(self.saved.item() if isinstance(self.saved, torch.Tensor) else self.saved)
+        if self.divides:
+            return 1 / value if value else math.nan
+        return value
 
 
 class Term(NamedTuple):
@@ -145,9 +155,7 @@ def _factor_of(node: Node, kind: str) -> Factor | None:
     if kind not in ("Mul", "Div") or len(_inputs(node)) > 1 or (kind == "Div" and constant_sides == [0]):
         return None
     value, is_tensor = _torch.saved_constant(node, is_first=constant_sides == [0])
-    if kind == "Div":
-        value = 1 / value if value else math.nan
-    return Factor(value, is_tensor)
+    return Factor(value, is_tensor, divides=kind == "Div")
 
 
 def _under_label_smoothing(kind: str, inputs: list[Node]) -> Node | None:

@@ -8,8 +8,10 @@ from abreast import _torch, layout
 from abreast.comm import Transport
 from abreast.compression.base import Gradients, Residuals
 from abreast.errors import AbreastError
+from abreast.scalars import Scalar
 
 TAIL = 8  # spare elements at the end, in which a reduction's header can travel
+_FEW = 16  # gradients, for which a kernel each costs less than a second pass over their bucket
 _WORTH_A_CALL = 1 << 14  # elements for which a CPU takes longer to pass over them than to make a call
 
 
@@ -46,6 +48,7 @@ class Bucket:
         self._gaps = torch.tensor(gaps, dtype=torch.int64, device=first.device)
         self._one_by_one = first.is_cpu and end >= _WORTH_A_CALL * len(parameters)
         self.waits_for_end = False  # of backward, since a gradient once came after the launch
+        self.uses_to_schedule = 1  # reductions in a row that must use it; see Note [The schedule]
         # The state of the current backward pass:
         self.unpacked: list[int] = []  # gradients that wait in `.grad` to be packed
         self.missing = 0  # gradients that are yet to come
@@ -88,11 +91,14 @@ class Bucket:
     def pack(
         self,
         gradients: dict[int, torch.Tensor],
-        scale: float,
+        scale: Scalar,
         filled: set[int],
         residuals: Residuals | None = None,
     ) -> None:
         """Add scaled gradients to their views. Views that are not `filled` are overwritten."""
+        if isinstance(scale, torch.Tensor):
+            self._pack_scaled_on_device(gradients, scale, filled)
+            return
         new = [index for index in gradients if index not in filled]
         if len(new) < len(gradients):
             again = [index for index in gradients if index in filled]
@@ -108,6 +114,20 @@ class Bucket:
             if scale != 1:
                 _torch.foreach_mul_([self.flat] if len(new) == len(self.views) else views, scale)
         filled.update(new)
+
+    def _pack_scaled_on_device(
+        self, gradients: dict[int, torch.Tensor], scale: torch.Tensor, filled: set[int]
+    ) -> None:
+        if len(gradients) == len(self.views) > _FEW and filled.isdisjoint(gradients):
+            _torch.foreach_copy_([self.views[index] for index in gradients], list(gradients.values()))
+            self.flat.mul_(scale)
+        else:
+            for index, gradient in gradients.items():
+                if index in filled:
+                    self.views[index].addcmul_(gradient, scale)
+                else:
+                    torch.mul(gradient, scale, out=self.views[index])
+        filled.update(gradients)
 
     def zero_unfilled(self, filled: set[int]) -> None:
         if not filled.issuperset(self.views):

@@ -10,11 +10,12 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch
-from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm import Call, Op, WorkerGroup, launches
 from abreast.compression import residuals_due
 from abreast.errors import AbreastError
 from abreast.parameters import ParameterTable
-from abreast.sync import hooks
+from abreast.scalars import Scalar, is_known_to_be
+from abreast.sync import compiling, hooks
 from abreast.sync.bucket import Bucket
 from abreast.sync.buckets import Buckets
 from abreast.sync.reducer import Reducer
@@ -22,6 +23,8 @@ from abreast.sync.strategy import BackwardOwner, BackwardPlan, GradientSync, Red
 from abreast.sync.window import RunningBackward
 
 _LARGE = 1 << 18  # elements: on the CPU such a gradient is packed at once, while still in the cache
+
+_in_backward: list[RunningBackward] = []  # of all strategies in this process, in the order of their opening
 
 
 class BucketedSync(GradientSync):
@@ -49,7 +52,9 @@ class BucketedSync(GradientSync):
         self._hooks: list[RemovableHandle] = []
         self._released = False
         self._running: RunningBackward | None = None
-        self._large = _LARGE if group.device.type == "cpu" else math.inf
+        self._large = _LARGE if not group.transport.is_queued else math.inf
+        if buckets.transport.works_in_background:
+            compiling.start_cutting(self, buckets.sizes.cap)
 
     @property
     def compression_ratio(self) -> float:
@@ -77,6 +82,7 @@ class BucketedSync(GradientSync):
 
     def release(self) -> None:
         self._released = True
+        compiling.stop_cutting(self)
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -156,12 +162,17 @@ class BucketedSync(GradientSync):
 
     def _open(self) -> RunningBackward:
         self._running = backward = RunningBackward()
+        _in_backward.append(backward)
         self._buckets.reset()
         self._set_gradients_aside(backward)
         for index, parameter in enumerate(self._tensors):
             if not parameter.requires_grad and parameter.grad is None and index in self._buckets.of:
                 self._buckets.of[index].missing -= 1
         return backward
+
+    def _close(self, backward: RunningBackward) -> None:
+        self._running = None
+        _in_backward.remove(backward)
 
     def _open_bare(self) -> RunningBackward:
         """For a pass that the user has started: `loss.backward()`, or `torch.autograd.grad`."""
@@ -191,11 +202,17 @@ class BucketedSync(GradientSync):
         if plan.communicates:
             backward.header_bucket = self._reducer.header_bucket
             backward.residuals = residuals_due(self.compressor)
+            backward.schedule = self._reducer.schedule
+        if backward.schedule and self._buckets.transport.is_queued:
+            self._group.watch.enter(self._reducer.header.call, counted=False)
+            # Buckets fill at different points on different workers. Among other collectives, they would
+            # break Note [One sequence], and so they wait for the end then.
+            backward.launches &= _in_backward[0] is backward and not launches.used_by_layers
 
     def _finish(self, backward: RunningBackward) -> None:
         plan = backward.plan
         assert plan is not None
-        self._running = None
+        self._close(backward)
         reduction = None
         try:
             with torch.set_grad_enabled(False):
@@ -222,7 +239,7 @@ class BucketedSync(GradientSync):
     def _abort(self, backward: RunningBackward) -> None:
         if self._running is not backward:
             return
-        self._running = None
+        self._close(backward)
         if self._buckets.in_flight:
             self._group.watch.fail(
                 AbreastError("an earlier backward raised after it had begun to communicate; restart the job")
@@ -235,6 +252,7 @@ class BucketedSync(GradientSync):
         bucket.claim(backward.set_aside)
         tensors = self._tensors
         gradients = {index: gradient for index in indices if (gradient := tensors[index].grad) is not None}
+        _drop_on_device(backward, gradients.values())
         bucket.pack(gradients, backward.scale, backward.window.in_buckets, backward.residuals)
         for index in gradients:
             tensors[index].grad = bucket.views[index]
@@ -252,8 +270,14 @@ class BucketedSync(GradientSync):
             gradient, self._tensors[index].grad = self._tensors[index].grad, None
             if gradient is None:
                 continue
-            if backward.scale:
+            drops = None if backward.plan is None else backward.plan.drops
+            if (
+                gradient.is_sparse and drops is not None and drops.item()
+            ):  # it travels through the hosts anyway
+                continue
+            if not is_known_to_be(backward.scale, 0):
                 own = gradient.clone() if gradient is self._buckets.views.get(index) else gradient
+                _drop_on_device(backward, [] if own.is_sparse else [own])
                 backward.window.add_outside_buckets(index, own, backward.scale)
             elif not gradient.is_sparse:
                 backward.window.dropped.add(index)
@@ -275,7 +299,7 @@ class BucketedSync(GradientSync):
         """After a pass that does not communicate."""
 
     @abc.abstractmethod
-    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: float) -> None: ...
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: Scalar) -> None: ...
 
     @abc.abstractmethod
     def _is_local(self, index: int) -> bool:
@@ -284,3 +308,10 @@ class BucketedSync(GradientSync):
     @abc.abstractmethod
     def _plan_shadow(self) -> BackwardPlan:
         """How a joined worker counts in the others' reduction."""
+
+
+def _drop_on_device(backward: RunningBackward, gradients: Iterable[torch.Tensor]) -> None:
+    """Where only the device knows whether a pass's weight is 0. Multiplying by that would keep a NaN."""
+    if backward.plan is not None and backward.plan.drops is not None:
+        for gradient in gradients:
+            gradient.masked_fill_(backward.plan.drops, 0)

@@ -10,6 +10,7 @@ from abreast import _torch, layout
 from abreast.comm import Handle, Transport
 from abreast.compression import BLOCK, Compressor
 from abreast.parameters import ParameterTable
+from abreast.scalars import Scalar
 from abreast.sync.bucket import Bucket
 from abreast.sync.window import RunningBackward
 
@@ -17,6 +18,7 @@ _MB = 1 << 20
 _CAP_MB = {"shared memory": 2, "gloo": 10}
 _DEVICE_CAP_MB = 25
 _FIRST_CAP_MB = 2
+_USES_TO_SCHEDULE = 3  # after a reduction without it; models that take turns must not send zeros each time
 _COMPRESSED_CAP_MB = 4  # the same on every transport, since compressed results depend on it
 
 
@@ -40,6 +42,11 @@ class Buckets:
     """Note [One order]: the buckets and their order change only on facts that all workers have agreed
     on, and no bucket overtakes another. Transports match collectives by order, so anything else would
     sum one layer's gradients with another's.
+
+    Note [The schedule]: by Note [One sequence], a queued transport cannot let a bucket leave before the
+    header on some workers only. So the buckets that recent reductions have used form a schedule, which
+    comes first in the order. Every worker launches all of them before the header, if need be with zeros,
+    and any other bucket only after it.
     """
 
     def __init__(
@@ -57,7 +64,7 @@ class Buckets:
         self.needed = transport.size > 1 or compressor is not None
         self.last_wide_bucket: Bucket | None = None  # one whose type holds a header's numbers exactly
         self._parameters = parameters
-        self._sizes = sizes
+        self.sizes = sizes
         self._order: list[Bucket] = []
         self._next = 0  # in that order
         self._in_flight: deque[tuple[Handle, Iterator[Handle] | None]] = deque()
@@ -69,6 +76,10 @@ class Buckets:
         return bool(self._in_flight)
 
     @property
+    def num_scheduled(self) -> int:
+        return sum(not bucket.uses_to_schedule for bucket in self.all)
+
+    @property
     def compression_ratio(self) -> float:
         return self._plain_bytes / self._compressed_bytes if self._compressed_bytes else 1.0
 
@@ -77,13 +88,13 @@ class Buckets:
         tensors = self._parameters.tensors
         new = sorted(set(indices) - self.of.keys(), reverse=True)
         entries = [(index, tensors[index].nbytes, tensors[index].dtype) for index in new]
-        for members in layout.group(entries, self._sizes.cap, self._sizes.first_cap):
+        for members in layout.group(entries, self.sizes.cap, self.sizes.first_cap):
             self.add_bucket(members)
 
     def add_bucket(self, members: list[int]) -> None:
         parameters = {index: self._parameters.tensors[index] for index in members}
         bucket = Bucket(
-            len(self.all), parameters, self._parameters.names, self.transport, self._sizes.alignment
+            len(self.all), parameters, self._parameters.names, self.transport, self.sizes.alignment
         )
         self.all.append(bucket)
         self._order.append(bucket)
@@ -100,22 +111,23 @@ class Buckets:
 
     def launch_full(self, backward: RunningBackward) -> None:
         """Send the buckets that are next in order, as far as they are full."""
-        while self._next < len(self._order):
+        while self._next < (len(self._order) if backward.schedule is None else backward.schedule):
             bucket = self._order[self._next]
             if bucket.missing > 0 or not bucket.claimed or bucket is backward.header_bucket:
                 return
             self._launch(bucket, backward)
             self._next += 1
 
-    def launch_all(self, backward: RunningBackward) -> None:
-        for bucket in self._order[self._next :]:
+    def launch_all(self, backward: RunningBackward, limit: int | None = None) -> None:
+        """Full or not, up to this place in the order."""
+        for bucket in self._order[self._next : limit]:
             if not bucket.launched:
                 self._launch(bucket, backward)
 
     def launch_used(self, backward: RunningBackward, used: frozenset[int]) -> None:
         """Send what has not left yet, except buckets in which no worker has a gradient.
 
-        No worker can have launched such a bucket, nor therefore any bucket after it.
+        Outside the schedule, no worker can have launched such a bucket, nor therefore any bucket after it.
         """
         for bucket in self._order[self._next :]:
             if not bucket.launched and not used.isdisjoint(bucket.views):
@@ -137,16 +149,27 @@ class Buckets:
                 self.compressor.finish({self._parameters.names[index] for index in used})
             self._compressed_bytes += self.transport.bytes_sent - before
 
-    def scale_launched(self, factor: float) -> None:
-        if factor != 1 and (flats := [bucket.flat for bucket in self.all if bucket.launched]):
+    def scale_launched(self, factor: Scalar) -> None:
+        if isinstance(factor, torch.Tensor):
+            for bucket in self.all:
+                if bucket.launched:
+                    bucket.flat.mul_(factor)
+        elif factor != 1 and (flats := [bucket.flat for bucket in self.all if bucket.launched]):
             _torch.foreach_mul_(flats, factor)
+
+    def update_schedule(self, used: frozenset[int]) -> None:
+        for bucket in self.all:
+            is_unused = used.isdisjoint(bucket.views)
+            bucket.uses_to_schedule = _USES_TO_SCHEDULE if is_unused else max(bucket.uses_to_schedule - 1, 0)
 
     def reorder(self, fill_order: tuple[int, ...], last: Bucket | None) -> None:
         """Next time, go in the order in which buckets filled, so that none holds up another."""
         place = {number: position for position, number in enumerate(fill_order)}
-        self._order = sorted(
-            self.all, key=lambda bucket: (bucket is last, place.get(bucket.number, len(place)))
-        )
+
+        def position(bucket: Bucket) -> tuple[bool, bool, int]:
+            return bucket is last, bucket.uses_to_schedule > 0, place.get(bucket.number, len(place))
+
+        self._order = sorted(self.all, key=position)
 
     def _launch(self, bucket: Bucket, backward: RunningBackward) -> None:
         window, outside = backward.window, backward.window.outside_buckets

@@ -7,6 +7,7 @@ from abreast.comm import Transport, WorkerGroup
 from abreast.compression import Compressor
 from abreast.compression.torch_hook import CommHook, TorchHook
 from abreast.parameters import ParameterTable
+from abreast.scalars import Scalar, is_known_to_be
 from abreast.sync.bucketed import BucketedSync
 from abreast.sync.buckets import Buckets, choose_sizes
 from abreast.sync.reducer import CommHookReducer, Reducer
@@ -17,7 +18,7 @@ from abreast.sync.window import RunningBackward
 class DdpSync(BucketedSync):
     """Between reductions autograd accumulates in `.grad`, as it does without us.
 
-    `model` numbers it, where several share a group; each then needs a `transport` of its own.
+    `model` numbers it, where several share a group.
     """
 
     _reducer_class = Reducer
@@ -62,14 +63,11 @@ class DdpSync(BucketedSync):
             backward.window.weight = plan.weight
             backward.window.divisor = self._choose_divisor()
             backward.scale = plan.factor / backward.window.divisor
-            backward.packs = bool(backward.scale)
-            backward.launches = self._may_launch_early()
+            backward.packs = not is_known_to_be(backward.scale, 0)
+            backward.launches = True
 
     def _choose_divisor(self) -> float:
         return self._expected_total
-
-    def _may_launch_early(self) -> bool:
-        return True
 
     def _collect(self, backward: RunningBackward) -> None:
         """Gradients from earlier passes count too, even where this one did not reach."""
@@ -82,7 +80,7 @@ class DdpSync(BucketedSync):
     def _keep_unreduced(self, backward: RunningBackward, plan: BackwardPlan) -> None:
         self._has_unreduced = True
 
-    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: float) -> None:
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: Scalar) -> None:
         self._has_unreduced = False
 
     def _is_local(self, index: int) -> bool:
@@ -116,7 +114,3 @@ class CommHookSync(DdpSync):
 
     def _choose_divisor(self) -> float:
         return 1.0
-
-    def _may_launch_early(self) -> bool:
-        """A hook may block, and joined workers call theirs only after the header."""
-        return not self._group.inside_join

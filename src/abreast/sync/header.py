@@ -5,11 +5,12 @@ others' and only changes travel. What remains is the header: a few numbers, whic
 """
 
 import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import MismatchError
+from abreast.scalars import Scalar
 from abreast.sync.strategy import BackwardPlan
 
 _MODULUS = 64  # turns and steps are compared modulo this, which keeps their squares exact in float32
@@ -26,16 +27,17 @@ class Report(NamedTuple):
     late: frozenset[int] = frozenset()  # more gradient came after their bucket had left
     need_bucket: frozenset[int] = frozenset()  # trainable, but in no bucket yet
     summed: bool = False
+    weight_is_on_device: bool = False  # then it is not in the header, and is summed there
     claims: frozenset[Hashable] = frozenset()
 
 
 class Agreement(NamedTuple):
-    total_weight: float
+    total_weight: Scalar
     report: Report  # the union over workers
     source: int  # the first worker with real data
 
     @property
-    def divisor(self) -> float:
+    def divisor(self) -> Scalar:
         """Of the sum of weighted gradients; 0 if nothing had any weight."""
         return 1.0 if self.report.summed else self.total_weight
 
@@ -51,38 +53,28 @@ class Header:
         self._source = 0
 
     def send(self, weight: float, plan: BackwardPlan, report: Report) -> Agreement:
-        """Agree through a message of its own."""
+        """Agree through a message of its own, of a fixed size. Reports follow only if one has changed."""
         change = None if report == self._reports[self._group.rank] else report
-        counts = None if plan.turn is None else (plan.turn, plan.steps)
-        everyone = self._group.all_gather_with_joined(self.call, (weight, counts, change))
-        active = [counts for _, counts, _ in everyone.values() if counts is not None]
-        self._check_in_step(len({turn for turn, _ in active}) <= 1, len({steps for _, steps in active}) <= 1)
-        total = sum(weight for weight, _, _ in everyone.values())
-        changes = {rank: change for rank, (_, _, change) in everyone.items() if change is not None}
-        return self._agree(total, changes)
+        total, changed, *counts = self._group.all_sum(self.call, (weight, change is not None, *_counts(plan)))
+        self._check_in_step(counts)
+        if not changed:
+            return self._agree(total, {})
+        everyone = self._group.all_gather_object(Call(Op.AFTER_HEADER, "report", self.call.number), change)
+        return self._agree(total, {rank: change for rank, change in everyone.items() if change is not None})
 
     def write(self, tail: memoryview, weight: float, plan: BackwardPlan, report: Report) -> None:
         """Agree through the tail of a bucket: write before it is summed, and `read` after."""
         self._group.watch.enter(self.call)
         # A sum of fractions would round otherwise here than in `send`, which a resumed run starts with.
         needs_message = weight % 1 != 0 or report != self._reports[self._group.rank]
-        turn, steps = (plan.turn or 0) % _MODULUS, plan.steps % _MODULUS
-        numbers = (weight, needs_message, self._group.stop.heard, turn, turn * turn, steps, steps * steps)
-        tail[:7] = array.array(tail.format, numbers)
+        tail[:] = array.array(tail.format, (weight, needs_message, self._group.stop.heard, *_counts(plan)))
 
-    def read(self, tail: memoryview, weight: float, report: Report) -> Agreement:
-        total, needs_message, stop, turns, turns_squared, steps, steps_squared = tail[:7]
-        size = self._group.size  # the square of a sum is this times the sum of squares only if all are equal
-        self._check_in_step(turns * turns == turns_squared * size, steps * steps == steps_squared * size)
+    def read(self, tail: memoryview, weight: float, plan: BackwardPlan, report: Report) -> Agreement:
+        total, needs_message, stop, *counts = tail
+        self._check_in_step(counts)
         if stop:
             self._group.stop.agreed = True
-        if not needs_message:
-            return self._agree(total, {})
-        call = Call(Op.AFTER_HEADER, "report", self.call.number)
-        change = None if report == self._reports[self._group.rank] else report
-        everyone = self._group.all_gather_object(call, (weight, change))
-        changes = {rank: change for rank, (_, change) in everyone.items() if change is not None}
-        return self._agree(sum(weight for weight, _ in everyone.values()), changes)
+        return self.send(weight, plan, report) if needs_message else self._agree(total, {})
 
     def _agree(self, total: float, changes: dict[int, Report]) -> Agreement:
         if changes:
@@ -96,11 +88,15 @@ class Header:
                 late=frozenset().union(*(report.late for report in reports)),
                 need_bucket=frozenset().union(*(report.need_bucket for report in reports)),
                 summed=any(report.summed for report in reports),
+                weight_is_on_device=any(report.weight_is_on_device for report in reports),
                 claims=frozenset().union(*(report.claims for report in reports)),
             )
         return Agreement(total, self._union, self._source)
 
-    def _check_in_step(self, same_turn: bool, same_steps: bool) -> None:
+    def _check_in_step(self, counts: Sequence[float]) -> None:
+        """The square of a sum of n numbers is n times the sum of their squares only if all are equal."""
+        active, turns, turns_squared, steps, steps_squared = counts
+        same_turn, same_steps = turns**2 == turns_squared * active, steps**2 == steps_squared * active
         if same_turn and same_steps:
             return
         message = (
@@ -113,3 +109,10 @@ class Header:
                 "decide on a value that all have, such as run.mean(loss) or the norm of the gradients"
             )
         raise self._group.watch.fail(MismatchError(message))
+
+
+def _counts(plan: BackwardPlan) -> tuple[int, ...]:
+    if plan.turn is None:
+        return 0, 0, 0, 0, 0
+    turn, steps = plan.turn % _MODULUS, plan.steps % _MODULUS
+    return 1, turn, turn * turn, steps, steps * steps

@@ -8,6 +8,7 @@ import torch
 
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.parameters import ParameterTable
+from abreast.scalars import Scalar, is_known_to_be
 from abreast.sync.bucket import Bucket
 from abreast.sync.buckets import Buckets
 from abreast.sync.header import Agreement, Header, Report
@@ -23,6 +24,7 @@ class Reducer:
         self._group = group
         self._buckets = buckets
         self._parameters = parameters.tensors
+        self.weight_dtype = torch.float32  # of weights on the device, which may have no wider type
         self._all_buckets_used = False  # in the latest reduction
         self._ordered_for: tuple[Report, Bucket | None] | None = None
 
@@ -33,10 +35,20 @@ class Reducer:
         Such a bucket leaves before the workers have agreed, and so do all others, used or not. Joined
         workers would not know of it, a compressor would round it, and reading it would stall a device.
         """
-        possible = self._group.device.type == "cpu" and self._buckets.compressor is None
+        possible = not self._buckets.transport.is_queued and self._buckets.compressor is None
         if possible and self._all_buckets_used and not self._group.inside_join:
             return self._buckets.last_wide_bucket
         return None
+
+    @property
+    def schedule(self) -> int | None:
+        """How many buckets every worker launches before the next header; None if each launches what it has.
+
+        Joined workers learn of a reduction only from its header.
+        """
+        if not self._buckets.transport.is_queued:
+            return None
+        return 0 if self._group.inside_join else self._buckets.num_scheduled
 
     def reduce(self, backward: RunningBackward, plan: BackwardPlan, owner: BackwardOwner) -> Agreement:
         window, buckets, own = backward.window, self._buckets, self._report(backward, plan)
@@ -49,6 +61,8 @@ class Reducer:
         if backward.header_bucket is None or union.need_bucket:
             self._launch_rest(backward, union)
             buckets.finish(union.dense)
+        if union.weight_is_on_device:
+            agreement = agreement._replace(total_weight=self._sum_on_device(window.weight))
         self._expect_again(union)
         if union.claims:
             owner.check_claims(union.claims)
@@ -57,27 +71,42 @@ class Reducer:
 
     def _agree(self, backward: RunningBackward, plan: BackwardPlan, own: Report) -> Agreement:
         weight, bucket = backward.window.weight, backward.header_bucket
+        if isinstance(weight, torch.Tensor):
+            weight = 0.0
+        if backward.schedule:
+            self._buckets.launch_all(backward, backward.schedule)
         if bucket is None:
             return self.header.send(weight, plan, own)
         self.header.write(bucket.tail, weight, plan, own)
         self._buckets.launch_all(backward)
         self._buckets.wait()
-        return self.header.read(bucket.tail, weight, own)
+        return self.header.read(bucket.tail, weight, plan, own)
+
+    def _sum_on_device(self, weight: Scalar) -> torch.Tensor:
+        total = torch.zeros((), dtype=self.weight_dtype, device=self._group.device).add_(weight)
+        self._buckets.transport.all_reduce(total)()
+        return total
 
     def _launch_rest(self, backward: RunningBackward, union: Report) -> None:
         self._buckets.launch_used(backward, union.dense)
 
-    def _bucket_correction(self, correction: float) -> float:
+    def _bucket_correction(self, correction: Scalar) -> Scalar:
         """What turns the content of a bucket into the mean, if `correction` does that for a plain sum."""
         return correction
 
     def _report(self, backward: RunningBackward, plan: BackwardPlan) -> Report:
         window, bucket_of = backward.window, self._buckets.of
-        has_weight = window.weight > 0 and plan.turn is not None
+        has_weight = not is_known_to_be(window.weight, 0) and plan.turn is not None
+        is_on_device = isinstance(window.weight, torch.Tensor)
         if not (window.outside_buckets or window.dropped):
             dense = frozenset(window.in_buckets)
             return Report(
-                has_weight, tuple(backward.fill_order), dense, summed=window.summed, claims=window.claims
+                has_weight,
+                tuple(backward.fill_order),
+                dense,
+                summed=window.summed,
+                weight_is_on_device=is_on_device,
+                claims=window.claims,
             )
         sparse = frozenset(index for index, tensor in window.outside_buckets.items() if tensor.is_sparse)
         unpacked = window.outside_buckets.keys() - sparse
@@ -90,10 +119,11 @@ class Reducer:
             fill_order=tuple(backward.fill_order),
             dense=frozenset(window.in_buckets | unpacked),
             sparse=sparse,
-            dropped=frozenset(() if window.weight else window.dropped),
+            dropped=frozenset(window.dropped if is_known_to_be(window.weight, 0) else ()),
             late=frozenset(index for index in unpacked if index in bucket_of and bucket_of[index].launched),
             need_bucket=frozenset(need_bucket - bucket_of.keys() - sparse),
             summed=window.summed,
+            weight_is_on_device=is_on_device,
             claims=window.claims,
         )
 
@@ -107,10 +137,10 @@ class Reducer:
             self._parameters,
             agreement.report,
         )
-        correction = window.divisor / agreement.divisor if agreement.divisor else 0.0
+        correction = _ratio(window.divisor, agreement.divisor)
         buckets.scale_launched(self._bucket_correction(correction))
         others = self._sum_outside_buckets(window, union, late)
-        if not agreement.divisor:
+        if is_known_to_be(agreement.divisor, 0):
             # Plain PyTorch gives zeros for a batch with no targets, and optimizers do step on them.
             for index in union.dense | union.dropped:
                 parameters[index].grad = torch.zeros_like(parameters[index])
@@ -120,7 +150,7 @@ class Reducer:
                 if parameters[index].grad is None:
                     parameters[index].grad = buckets.views[index]
         for index, total in others.items():
-            mean = total if correction == 1 else total * correction
+            mean = total if is_known_to_be(correction, 1) else total * correction
             parameters[index].grad = add_gradients(parameters[index].grad, mean)
         if backward.set_aside:
             for index in backward.set_aside.keys() & (union.dense | union.sparse):
@@ -150,8 +180,11 @@ class Reducer:
 
     def _expect_again(self, union: Report) -> None:
         """Prepare for the next reduction to be like this one."""
-        if union.need_bucket or self._ordered_for != (union, self.header_bucket):
-            buckets = self._buckets
+        buckets = self._buckets
+        is_settled = not buckets.transport.is_queued or buckets.num_scheduled == len(buckets.all)
+        if union.need_bucket or self._ordered_for != (union, self.header_bucket) or not is_settled:
+            if buckets.transport.is_queued:
+                buckets.update_schedule(union.dense)
             self._all_buckets_used = all(not union.dense.isdisjoint(bucket.views) for bucket in buckets.all)
             self._ordered_for = (union, self.header_bucket)
             buckets.reorder(union.fill_order, last=self.header_bucket)
@@ -160,18 +193,23 @@ class Reducer:
 class CommHookReducer(Reducer):
     """Under the contract of DDP's hooks: they see every bucket, in a fixed order, and return means."""
 
-    def _agree(self, backward: RunningBackward, plan: BackwardPlan, own: Report) -> Agreement:
-        # A hook may block, so the others may be waiting inside theirs. Joined workers, though, learn of
-        # a reduction only from its header.
-        if not self._group.inside_join:
-            self._buckets.launch_all(backward)
-        return super()._agree(backward, plan, own)
+    @property
+    def schedule(self) -> int | None:
+        """A hook may block on any transport, so the others may be waiting inside theirs."""
+        return 0 if self._group.inside_join else len(self._buckets.all)
 
     def _launch_rest(self, backward: RunningBackward, union: Report) -> None:
         self._buckets.launch_all(backward)
 
-    def _bucket_correction(self, correction: float) -> float:
+    def _bucket_correction(self, correction: Scalar) -> Scalar:
         return correction * self._group.size
 
     def _expect_again(self, union: Report) -> None:
         """The order stays as it is."""
+
+
+def _ratio(expected: float, total: Scalar) -> Scalar:
+    """0 if the total is."""
+    if isinstance(total, torch.Tensor):
+        return (expected / total).masked_fill_(total == 0, 0)
+    return expected / total if total else 0.0

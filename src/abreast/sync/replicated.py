@@ -8,6 +8,7 @@ from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.compression import Compressor
 from abreast.parameters import ParameterTable
+from abreast.scalars import Scalar, Unread, is_known_to_be
 from abreast.sync.bucketed import BucketedSync
 from abreast.sync.buckets import Buckets, choose_sizes
 from abreast.sync.reducer import Reducer
@@ -51,6 +52,19 @@ class ReplicatedSync(BucketedSync):
     def track(self, indices: Iterable[int]) -> None:
         super().track(indices)
         self._has_float16 = any(parameter.dtype == torch.float16 for parameter in self._tensors)
+        if any(parameter.dtype.to_real() == torch.float64 for parameter in self._tensors):
+            self._reducer.weight_dtype = torch.float64
+
+    @property
+    def unread_weights(self) -> Unread | None:
+        if not self._buckets.transport.is_queued or self._needs_true_size:
+            return None
+        return Unread(self._group.device, self._reducer.weight_dtype)
+
+    @property
+    def _needs_true_size(self) -> bool:
+        """float16 would overflow or vanish under a wrong divisor, and a compressor keeps residuals."""
+        return self._has_float16 or self.compressor is not None
 
     def discard_windows(self) -> None:
         for index in filter(self._is_local, self._partial_sums):
@@ -99,27 +113,26 @@ class ReplicatedSync(BucketedSync):
         if plan.window in self._windows:
             backward.window = self._windows.pop(plan.window)
             backward.window_before = (backward.window.weight, backward.window.claims)
+        elif plan.communicates and self._group.size == 1 and isinstance(plan.weight, torch.Tensor):
+            plan = plan._replace(weight=1.0, factor=1.0)  # a pass that pools with no other needs no weight
         window = backward.window
-        window.weight += plan.weight
+        window.weight = window.weight + plan.weight
         window.claims |= plan.claims
-        window.summed |= plan.summed and plan.weight > 0
+        window.summed |= plan.summed and not is_known_to_be(plan.weight, 0)
         window.set_divisor(self._choose_divisor(window, plan), self._buckets.views)
         backward.scale = plan.factor / window.divisor
-        backward.packs = bool(backward.scale) and (plan.communicates or plan.window == 0)
+        backward.packs = not is_known_to_be(backward.scale, 0) and (plan.communicates or plan.window == 0)
         backward.launches = plan.communicates
 
     def _choose_divisor(self, window: Window, plan: BackwardPlan) -> float:
-        """float16 would overflow or vanish under a wrong divisor, and a compressor keeps residuals."""
+        if isinstance(window.weight, torch.Tensor):
+            return self._expected_total
         own = 1.0 if window.summed else window.weight or 1.0
-        needs_true_size = self._has_float16 or self.compressor is not None
         if plan.communicates and self._group.size == 1:
             return own
-        if plan.communicates and needs_true_size:
-            call = Call(Op.TOTAL_WEIGHT)
-            everyone = self._group.all_gather_with_joined(call, (window.weight, window.summed)).values()
-            if any(summed for _, summed in everyone):
-                return 1.0
-            return sum(weight for weight, _ in everyone) or 1.0
+        if plan.communicates and self._needs_true_size:
+            total, summed = self._group.all_sum(Call(Op.TOTAL_WEIGHT), (window.weight, window.summed))
+            return 1.0 if summed else total or 1.0
         if self._has_float16:
             return own
         return self._expected_total
@@ -132,11 +145,12 @@ class ReplicatedSync(BucketedSync):
             self._partial_sums = {index: t for index, t in sums.items() if index not in backward.set_aside}
         self._show(backward)
 
-    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: float) -> None:
+    def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: Scalar) -> None:
         if plan.window == 0:
             self._partial_sums = {}
         self._show(backward)
-        self._expected_total = divisor or self._expected_total
+        if not isinstance(divisor, torch.Tensor):
+            self._expected_total = divisor or self._expected_total
 
     def _show(self, backward: RunningBackward) -> None:
         for index, gradient in (self._partial_sums | backward.set_aside).items():

@@ -9,19 +9,21 @@ import torch
 from abreast.comm import Call
 from abreast.compression import Compressor
 from abreast.parameters import ParameterTable
+from abreast.scalars import Scalar, Unread
 
 
 class BackwardPlan(NamedTuple):
     """The owner's decision on how one backward pass counts. A strategy carries it out."""
 
-    weight: float  # what it adds to its window's total weight
-    factor: float  # its gradients times this are weight · ∇loss; with 0 they are dropped
+    weight: Scalar  # what it adds to its window's total weight
+    factor: Scalar  # its gradients times this are weight · ∇loss; with 0 they are dropped
     communicates: bool = True  # whether its window is reduced when it ends
     window: int = 0  # the k-th backward on one micro-batch pools with the k-th on the others
     turn: int | None = 0  # of the loop, which all workers must be in; None on one that has joined
     steps: int = 0  # of optimizers so far, on which they must agree too
     summed: bool = False  # whether its window gives Σ weight · ∇loss, undivided
     claims: frozenset[Hashable] = frozenset()  # the owner's; they are pooled for `check_claims`
+    drops: torch.Tensor | None = None  # on the device: whether its gradients are dropped after all
 
 
 class Objection(NamedTuple):
@@ -100,6 +102,11 @@ class GradientSync(abc.ABC):
     @abc.abstractmethod
     def release(self) -> None:
         """Let go of the parameters, for good. It must not block."""
+
+    @property
+    def unread_weights(self) -> Unread | None:
+        """How it takes a plan's weight and factor as tensors, or None if it needs numbers."""
+        return None
 
     @property
     def compression_ratio(self) -> float:

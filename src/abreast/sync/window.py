@@ -7,6 +7,7 @@ import torch
 
 from abreast import _torch
 from abreast.compression.base import Residuals
+from abreast.scalars import Scalar, is_known_to_be
 from abreast.sync.bucket import Bucket
 from abreast.sync.strategy import BackwardPlan
 
@@ -20,7 +21,7 @@ class Window:
     afterwards if that was wrong. Dividing afterwards every time would cost one more pass over memory.
     """
 
-    weight: float = 0.0
+    weight: Scalar = 0.0
     divisor: float = 1.0
     summed: bool = False
     claims: frozenset[Hashable] = frozenset()
@@ -37,9 +38,9 @@ class Window:
                 tensor.mul_(self.divisor / divisor)
         self.divisor = divisor
 
-    def add_outside_buckets(self, index: int, gradient: torch.Tensor, scale: float) -> None:
+    def add_outside_buckets(self, index: int, gradient: torch.Tensor, scale: Scalar) -> None:
         """Takes ownership of `gradient`."""
-        if scale != 1:
+        if not is_known_to_be(scale, 1):
             # Autograd does not copy the values of a sparse gradient, which others may share.
             gradient = gradient * scale if gradient.is_sparse else gradient.mul_(scale)
         self.outside_buckets[index] = add_gradients(self.outside_buckets.get(index), gradient)
@@ -49,17 +50,18 @@ class Window:
         self.outside_buckets.pop(index, None)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class RunningBackward:
     """The state of one backward pass, from its first hook to its end."""
 
     set_aside: dict[int, torch.Tensor] = field(default_factory=dict)  # `.grad` before the pass
     plan: BackwardPlan | None = None  # None until a gradient is accumulated: it may be `autograd.grad`
     window: Window = field(default_factory=Window)
-    window_before: tuple[float, frozenset[Hashable]] | None = None  # its weight and claims, if it was open
-    scale: float = 0.0  # from autograd's gradients to those of the window
+    window_before: tuple[Scalar, frozenset[Hashable]] | None = None  # its weight and claims, if it was open
+    scale: Scalar = 0.0  # from autograd's gradients to those of the window
     packs: bool = False  # whether gradients go straight into the buckets
     launches: bool = False  # whether a bucket leaves as soon as it is full
+    schedule: int | None = None  # see Note [The schedule]
     header_bucket: Bucket | None = None  # waits for the end, to carry the header
     residuals: Residuals | None = None  # a compressor's, to be added while packing
     seen: set[int] = field(default_factory=set)  # parameters whose buckets have counted them

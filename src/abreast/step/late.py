@@ -1,0 +1,60 @@
+"""Checks on values that lie on the device. They come some steps late, so that the host never waits."""
+
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from abreast.scalars import Readback
+from abreast.step import claims
+from abreast.step.weights import Weighing, as_number
+from abreast.sync import Objection
+
+LAG = 4  # reductions, by which a host seldom runs ahead of its device
+
+
+class _Pending(NamedTuple):
+    due: int  # the number of a reduction
+    weight: Readback | None
+    counts: Readback | None
+
+
+class LateChecks:
+    def __init__(self) -> None:
+        self._reductions = 0
+        self._pending: dict[int, deque[_Pending]] = {}  # by window, whose claims must not mix
+
+    def add(self, weighing: Weighing, window: int) -> None:
+        if weighing.unchecked is not None or weighing.counts is not None:
+            copies = [
+                None if value is None else Readback(value) for value in (weighing.unchecked, weighing.counts)
+            ]
+            self._pending.setdefault(window, deque()).append(_Pending(self._reductions + LAG, *copies))
+
+    def after_reduction(self) -> None:
+        self._reductions += 1
+
+    def claims_due(self, window: int) -> list[Hashable]:
+        """All workers state those of one earlier reduction together."""
+        stated: list[Hashable] = []
+        pending = self._pending.get(window)
+        while pending and pending[0].due <= self._reductions:
+            _, weight, counts = pending.popleft()
+            if weight is not None and (error := _find_error(weight)) is not None:
+                stated.append(Objection(error))
+            if counts is not None:
+                stated.append(claims.about_counts(counts.tolist()))
+        return stated
+
+    def check_at_close(self) -> None:
+        for pending in self._pending.values():
+            for _, weight, _ in pending:
+                if weight is not None and (error := _find_error(weight)) is not None:
+                    raise ValueError(error)
+
+
+def _find_error(weight: Readback) -> str | None:
+    try:
+        as_number(weight.tolist())
+    except ValueError as error:
+        return f"an earlier backward pass was counted with weight 0, since {error}"
+    return None

@@ -1,0 +1,40 @@
+"""Having `torch.compile` cut graphs at about the size of a bucket, as it does under DDP.
+
+One graph has one backward node, whose gradients all come at its end. No bucket could leave before that.
+A model may be compiled after it was prepared, or inside a larger function, so this holds for all that is
+compiled while a strategy asks for it. `torch._dynamo.config.optimize_ddp = False` turns it off.
+"""
+
+import weakref
+
+from abreast import _torch
+
+_MIN_BYTES = 10 << 20  # smaller graphs would lose more than their buckets gain
+
+
+class _StandIn:
+    """What the compiler reads of the DDP module whose forward is running."""
+
+    def __init__(self) -> None:
+        self.caps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # by strategy
+
+    def __bool__(self) -> bool:
+        return bool(self.caps)
+
+    @property
+    def bucket_bytes_cap(self) -> int:
+        return max(_MIN_BYTES, *self.caps.values())
+
+
+_stand_in = _StandIn()
+
+
+def start_cutting(strategy: object, cap: int) -> None:
+    _stand_in.caps[strategy] = cap
+    _torch.replace_active_ddp_module(None, _stand_in)
+
+
+def stop_cutting(strategy: object) -> None:
+    _stand_in.caps.pop(strategy, None)
+    if not _stand_in:
+        _torch.replace_active_ddp_module(_stand_in, None)
