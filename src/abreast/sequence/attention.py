@@ -1,18 +1,19 @@
 """Attention over sequence shards, in the manner of DeepSpeed-Ulysses (Jacobs et al., 2023)."""
 
 import itertools
-import math
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.differentiable import Route, all_to_all
-from abreast.errors import ShapeError
+from abreast.errors import ShapeError, check_count
 from abreast.layout import split_sizes
 from abreast.sequence.groups import workers_of
+from abreast.sequence.layout import SequenceLayout
+from abreast.sequence.pieces import Piece, Plan, attend, attend_to_nothing
+from abreast.sequence.plans import plan_causal_with_mask
 from abreast.sequence.reshard import check_alike, describe
 
 
@@ -27,22 +28,27 @@ def sequence_attention(
     attn_mask: torch.Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
+    layout: SequenceLayout | None = None,
+    window: int | None = None,
 ) -> torch.Tensor:
     """`scaled_dot_product_attention` over `[batch, heads, local length, dim]` shards.
 
-    Every worker of `group` (default: all) must call it, with its contiguous part of the sequence.
-    `key` and `value` may have fewer heads than `query`. `attn_mask` covers the whole sequence, is
-    the same on all workers, and may be combined with `is_causal`.
+    Every worker of `group` (default: the layout's, or all) must call it, with its contiguous part of
+    the sequence. `key` and `value` may have fewer heads than `query`. `attn_mask` covers the whole
+    sequence, is the same on all workers, and may be combined with `is_causal`.
+
+    `layout`, the "sequence_layout" of a batch from `run.split_sequence`, hides padding and other
+    documents. With `window`, a query sees only that many positions, its own included. Both need
+    `is_causal`, and take the place of `attn_mask`.
     """
-    workers = workers_of(group, query.device)
+    _check_options(group, is_causal, attn_mask, layout, window)
+    workers = workers_of(group if layout is None else layout.group, query.device)
     mask_shape = None if attn_mask is None else tuple(attn_mask.shape)
-    kind = f"{describe(query, key, value)}, is_causal={bool(is_causal)}, mask {mask_shape}"
-    shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
-    everyone = list(workers.all_gather_object(Call(Op.SEQUENCE_ATTENTION), (kind, shapes)).values())
-    check_alike("sequence_attention", everyone, free_axis=2)
-    for _, other in everyone:
-        _check_shapes(*other)
-    query_lengths, key_lengths = ([other[i][2] for _, other in everyone] for i in (0, 1))
+    options = f"is_causal={bool(is_causal)}, mask {mask_shape}, window={window}, layout={layout is not None}"
+    if layout is None:
+        query_lengths, key_lengths = _compare_shapes((query, key, value), options, workers)
+    else:
+        query_lengths = key_lengths = _compare_shapes_once((query, key, value), options, workers, layout)
     batch, heads = query.shape[:2]
     full = (batch, heads, sum(query_lengths), sum(key_lengths))
     if mask_shape is not None and not _broadcasts(mask_shape, full):
@@ -50,6 +56,13 @@ def sequence_attention(
             f"attn_mask has shape {mask_shape}, which does not broadcast to {full}; "
             "give the mask of the whole sequence, not of this worker's part"
         )
+    if window is not None and layout is None:
+        if full[2] != full[3]:
+            raise ShapeError(
+                f"window needs as many keys as queries, but there are {full[3]} and {full[2]}; "
+                "give an attn_mask instead"
+            )
+        layout = SequenceLayout(group, full[2])
 
     # Each worker takes some query heads, and whichever key/value heads those use.
     ratio = heads // key.shape[1]
@@ -64,33 +77,47 @@ def sequence_attention(
         key, value = _to_heads(wanted[1:], key_lengths, workers)
 
     low, high = query_heads[workers.rank]
-    if attn_mask is not None:
-        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
-        attn_mask = attn_mask if attn_mask.shape[1] == 1 else attn_mask[:, low:high]
-        if is_causal:
-            causal = torch.ones(full[2:], dtype=torch.bool, device=query.device).tril_()
-            attn_mask = (
-                attn_mask & causal if attn_mask.dtype == torch.bool else attn_mask.where(causal, -math.inf)
-            )
-            is_causal = False
     if high == low:  # fewer heads than workers; the empty result keeps this one in the backward all-to-alls
-        result = query[..., :1] * key.sum() * value.sum(2, keepdim=True)
+        result = attend_to_nothing(query, key, value).to(_kernel_dtype(query))
     else:
+        if attn_mask is not None:
+            attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
+            attn_mask = attn_mask if attn_mask.shape[1] == 1 else attn_mask[:, low:high]
+        plan = _plan(query, key, bool(is_causal), attn_mask, layout, window)
+        is_masked = any(piece.mask is not None for pieces in plan for piece in pieces)
         regular = key.shape[1] == 1 or (low % ratio == 0 and high % ratio == 0)
         # On accelerators, only the kernels for half precision without a mask take grouped heads.
-        fused = query.device.type == "cpu" or (attn_mask is None and query.element_size() == 2)
+        fused = query.device.type == "cpu" or (not is_masked and query.element_size() == 2)
         if ratio > 1 and not (regular and fused):
             index = torch.arange(low, high, device=query.device) // ratio - low // ratio
             key, value = key.index_select(1, index), value.index_select(1, index)
-        grouped = key.shape[1] != query.shape[1]
-        result = F.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, bool(is_causal), scale=scale, enable_gqa=grouped
-        )
-    if torch.is_autocast_enabled(query.device.type) and result.dtype != torch.float64:
-        result = result.to(torch.get_autocast_dtype(query.device.type))  # also where there were no heads
+        # Left to autocast, each piece would keep its own copy of the keys that it shares with others.
+        query, key, value = (tensor.to(_kernel_dtype(tensor)) for tensor in (query, key, value))
+        result = attend(query, key, value, plan, dropout_p, scale).to(query.dtype)
     # As [batch, length, heads, dim], which is how the output projection wants it.
     route = Route(1, query_lengths, 2, counts)
     return all_to_all(result.transpose(1, 2), workers.transport, route).transpose(1, 2)
+
+
+def _plan(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    is_causal: bool,
+    mask: torch.Tensor | None,
+    layout: SequenceLayout | None,
+    window: int | None,
+) -> Plan:
+    if mask is not None and is_causal:
+        return plan_causal_with_mask(mask, query.shape[2], key.shape[2])
+    plan = None if layout is None else layout.plan(_kernel_dtype(query), query.device, window)
+    return plan or [[Piece(slice(0, query.shape[2]), slice(0, key.shape[2]), is_causal, mask)]]
+
+
+def _kernel_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The type that autocast, if it is on, gives an input of attention."""
+    if torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
 
 
 def _to_heads(
@@ -113,6 +140,63 @@ def _to_heads(
             received.split_with_sizes(widths[workers.rank], 2), wanted, strict=True
         )
     ]
+
+
+def _check_options(
+    group: dist.ProcessGroup | None,
+    is_causal: bool,
+    attn_mask: torch.Tensor | None,
+    layout: SequenceLayout | None,
+    window: int | None,
+) -> None:
+    if layout is not None and not isinstance(layout, SequenceLayout):
+        raise TypeError(
+            f'layout is a {type(layout).__name__}; give the "sequence_layout" of a batch from split_sequence'
+        )
+    if layout is not None and group is not None and group is not layout.group:
+        raise ValueError("group is not the group that the layout's batch was split over; leave group out")
+    if window is not None:
+        check_count("window", window)
+    for name, option in (("layout", layout), ("window", window)):
+        if option is not None and attn_mask is not None:
+            raise ValueError(f"{name} and attn_mask cannot go together; put all of the masking in attn_mask")
+        if option is not None and not is_causal:
+            raise ValueError(f"{name} is for causal attention; add is_causal=True, or give an attn_mask")
+
+
+def _compare_shapes(
+    tensors: tuple[torch.Tensor, ...], options: str, workers: WorkerGroup
+) -> tuple[list[int], list[int]]:
+    """Each worker's number of queries, and of keys. If any shapes do not fit, all workers raise."""
+    own = (f"{describe(*tensors)}, {options}", [tuple(tensor.shape) for tensor in tensors])
+    everyone = list(workers.all_gather_object(Call(Op.SEQUENCE_ATTENTION), own).values())
+    check_alike("sequence_attention", everyone, free_axis=2)
+    for _, shapes in everyone:
+        _check_shapes(*shapes)
+    return [shapes[0][2] for _, shapes in everyone], [shapes[1][2] for _, shapes in everyone]
+
+
+def _compare_shapes_once(
+    tensors: tuple[torch.Tensor, ...], options: str, workers: WorkerGroup, layout: SequenceLayout
+) -> list[int]:
+    """Each worker's number of tokens. Only a batch's first call with these shapes sends a message."""
+    lengths = split_sizes(layout.length, workers.size)
+    # Whether gradients are on is left out, because that differs in a recomputation.
+    shapes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+    if shapes not in layout.checked_shapes:
+        query_lengths, key_lengths = _compare_shapes(tensors, options, workers)
+        if not query_lengths == key_lengths == lengths:
+            raise ShapeError(
+                f"the workers have {query_lengths} queries and {key_lengths} keys, but the layout is of "
+                f"a batch that was split into {lengths} tokens; give the layout of this batch"
+            )
+        if layout.rows not in (1, len(tensors[0])):
+            raise ShapeError(
+                f"query has {len(tensors[0])} rows, but the layout has {layout.rows}; "
+                "give the layout of this batch, and cut micro-batches before split_sequence"
+            )
+        layout.checked_shapes.add(shapes)
+    return lengths
 
 
 def _check_shapes(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...]) -> None:

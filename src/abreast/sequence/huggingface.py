@@ -48,6 +48,8 @@ def adapt(root: torch.nn.Module, undo: contextlib.ExitStack) -> None:
         undo.callback(_restore_attention, model, owner)
     for model in models:
         undo.enter_context(model.register_forward_pre_hook(_check_layout_given, with_kwargs=True))
+        if model.base_model is model:  # it makes the masks; a head above it may have a use for the real one
+            undo.enter_context(model.register_forward_pre_hook(_skip_local_mask, with_kwargs=True))
 
 
 def _restore_attention(model: transformers.PreTrainedModel, owner: object) -> None:
@@ -126,17 +128,9 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **options)  # type: ignore[no-any-return]
     if layout is _PROBE:
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous(), None
-    # `attention_mask` was made from this worker's part alone, and is of no use.
-    mask = layout.causal_mask(query, options.get("sliding_window"))
+    window = options.get("sliding_window")
     result = sequence_attention(
-        query,
-        key,
-        value,
-        group=layout.group,
-        is_causal=mask is None,
-        attn_mask=mask,
-        dropout_p=dropout,
-        scale=scaling,
+        query, key, value, is_causal=True, dropout_p=dropout, scale=scaling, layout=layout, window=window
     )
     return result.transpose(1, 2), None
 
@@ -148,3 +142,15 @@ def _check_layout_given(model: torch.nn.Module, args: tuple[Any, ...], options: 
             f"{type(model).__name__} got a part of a sequence without the rest of its batch, and would "
             "attend within that part alone; call it as model(**batch)"
         )
+
+
+def _skip_local_mask(
+    model: torch.nn.Module, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """transformers would make a square mask of this worker's part, unless it is given a 4-D one.
+
+    That stand-in goes to `_attention` as it is, which follows the layout instead.
+    """
+    if options.get(LAYOUT) is None or len(args) > 1:  # a further positional argument may be the mask
+        return None
+    return args, options | {"attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool)}

@@ -1,6 +1,5 @@
 """Cutting batches along the sequence."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 
 from abreast.errors import check_count
 from abreast.nested import map_tensors
+from abreast.sequence.layout import SequenceLayout
 
 IGNORED = -100
 LAYOUT = "sequence_layout"  # the key, in a split batch, of what attention must know about the whole
@@ -30,41 +30,6 @@ def split_inputs_sequence_dim(inputs: Any, rank: int | None = None, degree: int 
     if rank >= degree:
         raise ValueError(f"rank={rank} is not valid with degree={degree}; use 0 to {degree - 1}")
     return map_tensors(lambda t: t.tensor_split(degree, 1)[rank].contiguous() if t.ndim > 1 else t, inputs)
-
-
-class SequenceLayout:
-    """Which tokens of the whole sequences may see each other."""
-
-    def __init__(
-        self,
-        group: dist.ProcessGroup | None,
-        length: int,
-        real: torch.Tensor | None,
-        documents: torch.Tensor | None,
-    ) -> None:
-        self.group = group
-        self.length = length
-        self._real = real  # [batch, length], false on padding
-        self._documents = documents  # [batch, length], the number of each token's document
-        self._masks: dict[tuple[torch.dtype, torch.device, int | None], torch.Tensor] = {}
-
-    def causal_mask(self, like: torch.Tensor, window: int | None = None) -> torch.Tensor | None:
-        """An additive mask for queries `like` these, made once for all layers; None if `is_causal` does."""
-        window = None if window is None or window >= self.length else window
-        if self._real is None and self._documents is None and window is None:
-            return None
-        key = (like.dtype, like.device, window)
-        if key not in self._masks:
-            allowed = torch.ones(1, 1, self.length, self.length, dtype=torch.bool, device=like.device).tril_()
-            if window is not None:
-                allowed.triu_(1 - window)
-            if self._real is not None:
-                allowed = allowed & self._real.to(like.device)[:, None, None, :]
-            if self._documents is not None:
-                documents = self._documents.to(like.device)
-                allowed = allowed & (documents[:, None, :, None] == documents[:, None, None, :])
-            self._masks[key] = like.new_zeros(allowed.shape).masked_fill_(~allowed, -math.inf)
-        return self._masks[key]
 
 
 def split_batch(
