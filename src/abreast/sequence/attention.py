@@ -108,7 +108,8 @@ def _plan(
     window: int | None,
 ) -> Plan:
     if mask is not None and is_causal:
-        return plan_causal_with_mask(mask, query.shape[2], key.shape[2])
+        dtype = _kernel_dtype(query if mask.dtype == torch.bool else mask)
+        return plan_causal_with_mask(mask, query.shape[2], key.shape[2], dtype)
     plan = None if layout is None else layout.plan(_kernel_dtype(query), query.device, window)
     return plan or [[Piece(slice(0, query.shape[2]), slice(0, key.shape[2]), is_causal, mask)]]
 
@@ -155,6 +156,8 @@ def _check_options(
         )
     if layout is not None and group is not None and group is not layout.group:
         raise ValueError("group is not the group that the layout's batch was split over; leave group out")
+    if attn_mask is not None and attn_mask.dtype != torch.bool and not attn_mask.is_floating_point():
+        raise TypeError(f"attn_mask is of {attn_mask.dtype}; give attn_mask.bool(), or a bias of floats")
     if window is not None:
         check_count("window", window)
     for name, option in (("layout", layout), ("window", window)):

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from abreast.sequence.masks import span_mask
 from abreast.sequence.pieces import Plan
-from abreast.sequence.plans import plan_spans, span_mask
+from abreast.sequence.plans import plan_spans
 
 _Key = tuple[torch.dtype, torch.device, int | None]
 
@@ -61,7 +62,15 @@ class SequenceLayout:
         if key not in self._masks:
             tokens = slice(0, self.length)
             first, real = (torch.from_numpy(array).to(like.device) for array in self._spans(window))
-            self._masks[key] = span_mask(tokens, tokens, like.dtype, first, real)
+            self._masks[key] = span_mask(
+                first,
+                real,
+                queries=tokens,
+                keys=tokens,
+                latest_first=self.length,
+                dtype=like.dtype,
+                is_kept=True,
+            )
         return self._masks[key]
 
     def _is_causal_enough(self, window: int | None) -> bool:

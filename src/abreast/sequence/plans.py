@@ -1,16 +1,15 @@
 """The pieces of causal attention, with masks whose memory is linear in the length."""
 
 import functools
-import math
 
 import numpy as np
 import torch
 
 from abreast.sequence.cuts import Cut, Pattern, cut_row
+from abreast.sequence.masks import causal_part, span_mask
 from abreast.sequence.pieces import MaskRecipe, Piece, Plan
 
 _KEPT_BLOCKS = 2  # the masks that are kept have at most this many blocks of elements for each token
-_ALIGNMENT = 16  # fused kernels copy, and keep, a mask whose rows do not begin at multiples of this
 
 
 def block_size(device: torch.device) -> int:
@@ -32,12 +31,13 @@ def plan_spans(first: np.ndarray, real: np.ndarray, dtype: torch.dtype, device: 
     ]
 
 
-def plan_causal_with_mask(mask: torch.Tensor, num_queries: int, num_keys: int) -> Plan:
+def plan_causal_with_mask(mask: torch.Tensor, num_queries: int, num_keys: int, dtype: torch.dtype) -> Plan:
     """A caller's 4-D mask, boolean or additive, under which each query also sees no later key."""
     block = block_size(mask.device)
     if num_queries <= block:
         queries, keys = slice(0, num_queries), slice(0, min(num_queries, num_keys))
-        return [[Piece(queries, keys, mask=_hide_later_keys(queries, keys, mask))]]
+        whole = causal_part(mask, queries=queries, keys=keys, dtype=dtype, is_kept=True)
+        return [[Piece(queries, keys, mask=whole)]]
     if 1 in mask.shape[2:]:
         mask = mask.clone()  # it is small, and the caller may refill it before the backward
     lows = range(0, num_queries, block)
@@ -46,33 +46,9 @@ def plan_causal_with_mask(mask: torch.Tensor, num_queries: int, num_keys: int) -
     for low, part in zip(lows, parts, strict=True):
         high = min(low + block, num_queries)
         queries, keys = slice(low, high), slice(0, min(high, num_keys))
-        recipe = MaskRecipe(functools.partial(_hide_later_keys, queries, keys), (part,))
-        pieces.append(Piece(queries, keys, mask=recipe))
+        build = functools.partial(causal_part, queries=queries, keys=keys, dtype=dtype, is_kept=False)
+        pieces.append(Piece(queries, keys, mask=MaskRecipe(build, (part,))))
     return [pieces]
-
-
-def span_mask(
-    queries: slice, keys: slice, dtype: torch.dtype, first: torch.Tensor, real: torch.Tensor
-) -> torch.Tensor:
-    """The additive mask, `[rows, 1, queries, keys]`, from `first` and `real` of the whole rows."""
-    key_positions = torch.arange(keys.start, keys.stop, device=first.device)
-    hidden = key_positions < first[:, None, queries, None]
-    hidden |= _later_keys(queries, keys, first.device)
-    hidden |= ~real[:, None, None, keys]
-    width = hidden.shape[3]
-    aligned = hidden.new_zeros((*hidden.shape[:3], width + -width % _ALIGNMENT), dtype=dtype)
-    return aligned[..., :width].masked_fill_(hidden, -math.inf)
-
-
-def _later_keys(queries: slice, keys: slice, device: torch.device) -> torch.Tensor:
-    query_positions = torch.arange(queries.start, queries.stop, device=device)
-    return torch.arange(keys.start, keys.stop, device=device) > query_positions[:, None]
-
-
-def _hide_later_keys(queries: slice, keys: slice, mask: torch.Tensor) -> torch.Tensor:
-    later = _later_keys(queries, keys, mask.device)
-    mask = mask[..., keys]  # the keys begin at 0, so an axis of size 1 stays as it is
-    return mask & ~later if mask.dtype == torch.bool else mask.where(~later, -math.inf)
 
 
 class _Masks:
@@ -100,11 +76,14 @@ class _Masks:
         first = np.maximum(self._first[rows, queries] - keys.start, 0)
         content = (queries.start - keys.start, first.tobytes(), self._real[rows, keys].tobytes())
         if content not in self._kept:
-            build = functools.partial(span_mask, queries, keys, self._dtype)
+            latest_first = int(self._first[rows, queries].max())
+            build = functools.partial(
+                span_mask, queries=queries, keys=keys, latest_first=latest_first, dtype=self._dtype
+            )
             inputs = tuple(tensor[rows] for tensor in self._on_device)
             elements = first.size * (keys.stop - keys.start)
             if elements > self._budget:
-                return MaskRecipe(build, inputs)
+                return MaskRecipe(functools.partial(build, is_kept=False), inputs)
             self._budget -= elements
-            self._kept[content] = build(*inputs)
+            self._kept[content] = build(*inputs, is_kept=True)
         return self._kept[content]
