@@ -336,3 +336,17 @@ def test_options_that_do_not_fit_are_refused_on_every_worker():
         ]:
             with pytest.raises((ValueError, TypeError), match=message):
                 abreast.sequence_attention(*tensors, **{"is_causal": True} | options)
+
+
+@on(1, 2)
+def test_a_batch_that_is_not_split_has_a_layout_too():
+    query = torch.randn(1, 2, 5, 4, generator=torch.Generator().manual_seed(rank()))
+    documents = [F.scaled_dot_product_attention(x, x, x, is_causal=True) for x in query.split([3, 2], 2)]
+    with abreast.Run() as run:
+        positions = torch.tensor([[0, 1, 2, 0, 1]])
+        batch, _ = run.split_sequence({"input_ids": positions, "position_ids": positions})
+        assert "sequence_layout" not in dict(**batch)
+        actual = abreast.sequence_attention(
+            query, query, query, is_causal=True, layout=batch["sequence_layout"]
+        )
+    assert_close(actual, torch.cat(documents, 2))

@@ -20,6 +20,7 @@ _WINDOWED = (torch.nn.Conv1d, torch.nn.ConvTranspose1d, torch.nn.AvgPool1d, torc
 
 class SequenceParallel:
     def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         self._workers = topology.sequence
         self._process_group = topology.sequence_process_group if self._workers.size > 1 else None
         self._undo = contextlib.ExitStack()
@@ -29,7 +30,7 @@ class SequenceParallel:
     def split(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         workers, call = self._workers, Call(Op.SPLIT_SEQUENCE)
         if workers.size == 1:
-            return split_batch(batch, None, 0, 1)
+            return split_batch(batch, self._topology.sequence_process_group, 0, 1)
         with workers.fail_together(call):
             result = split_batch(batch, self._process_group, workers.rank, workers.size)
         ids = batch["input_ids"]

@@ -1,6 +1,7 @@
 """Cutting batches along the sequence."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -66,11 +67,32 @@ def split_batch(
     num_targets = int((part["labels"] != IGNORED).sum()) if "labels" in part else 0
     if "labels" in part:
         part["num_items_in_batch"] = max(num_targets, 1)  # no targets: a loss of 0, not NaN
-    if degree > 1:
-        real = whole["attention_mask"].bool() if "attention_mask" in whole else None
-        part[LAYOUT] = SequenceLayout(group, whole["input_ids"].shape[1], real, documents)
-        part["input_ids"].is_sequence_part = True  # so that a model which gets it alone can object
+    real = whole["attention_mask"].bool() if "attention_mask" in whole else None
+    make_layout = functools.partial(SequenceLayout, group, whole["input_ids"].shape[1], real, documents)
+    if degree == 1:
+        return _WholeBatch(part, make_layout), num_targets
+    part[LAYOUT] = make_layout()
+    part["input_ids"].is_sequence_part = True  # so that a model which gets it alone can object
     return part, num_targets
+
+
+class _WholeBatch(dict[str, Any]):
+    """It gives its layout when asked, but not to `model(**batch)`: a model that is not split may refuse it."""
+
+    def __init__(self, items: dict[str, Any], make_layout: Callable[[], SequenceLayout]) -> None:
+        super().__init__(items)
+        self._layout = functools.cache(make_layout)
+
+    def __missing__(self, key: str) -> SequenceLayout:
+        if key != LAYOUT:
+            raise KeyError(key)
+        return self._layout()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key == LAYOUT else super().get(key, default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a layout holds a process group, which cannot be copied
 
 
 def _find_documents(whole: dict[str, Any], given: bool) -> torch.Tensor | None:
