@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint bench bench-all bench-link
+.PHONY: demo test test-all test-strict test-device lint bench bench-all bench-link
 
 demo: .venv/.installed
 	$(BIN)/abreast launch --cpu -n 2 examples/train_gpt.py
@@ -11,8 +11,17 @@ demo: .venv/.installed
 test: lint
 	$(PYTEST) -m "not slow"
 
-test-all: lint
+test-all: lint test-strict
 	$(PYTEST)
+
+STRICT := exactness batch_norm join sharded gradients precision compression resume reshard sequence_models sequence_masks metrics compat
+
+test-strict: .venv/.developing
+	$(PYTEST) --backend strict -m "not slow" $(STRICT:%=tests/test_%.py)
+
+# It takes the Python that has the machine's own torch, and installs nothing.
+test-device:
+	PYTHONPATH=src $(PYTHON) tests/on_device.py
 
 lint: .venv/.developing
 	$(BIN)/ruff check .
@@ -31,10 +40,14 @@ bench-all: .venv/.developing
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/overheads.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/sequence.py
+	$(BIN)/python benchmarks/sequence.py --memory
 	$(BIN)/python benchmarks/checkpoint.py
+	$(BIN)/abreast launch --cpu -n 4 benchmarks/control.py
+	$(BIN)/abreast launch --cpu -n 16 benchmarks/control.py
 
 bench-link: .venv/.developing
 	$(BIN)/python benchmarks/slow_link.py
+	$(BIN)/python benchmarks/slow_link.py --compile --rates 1gbit --workloads transformer
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

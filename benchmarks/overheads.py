@@ -1,10 +1,9 @@
 """The watchdog's cost, and the bytes of a step:  abreast launch --cpu -n 2 benchmarks/overheads.py"""
 
 import argparse
-from pathlib import Path
 
 import contenders
-from timing import clock, report, take_turns
+from timing import loopback_bytes, report, take_turns
 from workloads import build
 
 import abreast
@@ -14,14 +13,6 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--bytes-only", action="store_true")
 args = parser.parse_args()
 run = abreast.Run()
-
-
-def loopback_bytes():
-    clock()
-    row = next(
-        line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:")
-    )
-    return int(row.split(":")[1].split()[8])
 
 
 run.print(f"| wide on {run.world_size} workers | MB by stats() | MB at the interface |\n| --- | --- | --- |")

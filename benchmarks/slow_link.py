@@ -3,9 +3,11 @@
 import argparse
 import functools
 import os
+import sys
 
 import contenders
 import link
+import torch
 from timing import clock, ratio, report, take_turns
 from workloads import WORKLOADS, build
 
@@ -15,6 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rates", nargs="+", default=["1gbit", "100mbit"])
 parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["wide", "transformer"])
 parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--compile", action="store_true", help="only DDP and plain Abreast, with compiled models")
 args = parser.parse_args()
 
 
@@ -34,6 +37,15 @@ CONTENDERS = {
 }
 
 
+def measure_compiled(run, workload):
+    steps = {}
+    for name in ("DDP", "Abreast"):
+        model, loss_of = build(workload, run.rank, run.device)
+        steps[name] = CONTENDERS[name](torch.compile(model), loss_of)
+    times = take_turns(steps, args.rounds, seconds=1.2)
+    report(f"compiled {workload} at {args.rates[0]}", times, "DDP")
+
+
 def measure(run, workload):
     steps = {name: make(*build(workload, run.rank, run.device)) for name, make in CONTENDERS.items()}
     steps["DDP PowerSGD"]()  # it compresses from its third step
@@ -50,9 +62,7 @@ def measure(run, workload):
 
 if "RANK" in os.environ:
     for workload in args.workloads:
-        measure(abreast.Run(), workload)
+        (measure_compiled if args.compile else measure)(abreast.Run(), workload)
 else:
     for rate in args.rates:
-        link.run_across(
-            rate, __file__, "--rates", rate, "--rounds", args.rounds, "--workloads", *args.workloads
-        )
+        link.run_across(rate, __file__, *sys.argv[1:], "--rates", rate)

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,13 @@ def clock():
     if dist.is_initialized():
         dist.barrier()
     return time.perf_counter()
+
+
+def loopback_bytes():
+    """Of all workers on this machine, headers and acknowledgements included."""
+    clock()
+    rows = dict(line.split(":") for line in Path("/proc/net/dev").read_text().splitlines()[2:])
+    return next(int(row.split()[8]) for name, row in rows.items() if name.strip() == "lo")
 
 
 def take_turns(contenders, rounds, seconds=0.4, warm_up=3):

@@ -8,12 +8,12 @@ from torch import nn
 
 
 class Transformer(nn.Module):
-    def __init__(self, vocabulary=8192, width=384, layers=6):
+    def __init__(self, vocabulary=8192, width=384, layers=6, heads=6):
         super().__init__()
         self.embed = nn.Embedding(vocabulary, width)
         options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
         self.blocks = nn.Sequential(
-            *(nn.TransformerEncoderLayer(width, 6, 4 * width, **options) for _ in range(layers))
+            *(nn.TransformerEncoderLayer(width, heads, 4 * width, **options) for _ in range(layers))
         )
         self.head = nn.Linear(width, vocabulary, bias=False)
 
@@ -39,6 +39,8 @@ WORKLOADS = {
     "transformer": (Transformer, lambda: torch.randint(8192, (2, 64)), 128, 8192),
     "conv": (convnet, lambda: torch.randn(16, 3, 32, 32), 16, 10),
     "many": (lambda: mlp(*[32] * 1001), lambda: torch.randn(8, 32), 8, 32),  # 2,000 small parameters
+    # For accelerators: 218 million parameters.
+    "large": (lambda: Transformer(32768, 1024, 12, 16), lambda: torch.randint(32768, (4, 1024)), 4096, 32768),
     "wide10": (lambda: mlp(*[1024] * 81), lambda: torch.randn(32, 1024), 32, 1024),
 }
 

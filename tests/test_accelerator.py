@@ -11,12 +11,14 @@ from common import (
     mse,
     rank,
     same_as_plain,
+    samples,
     seeded,
     shuffled,
     size,
 )
 from pool import on
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
 
@@ -50,24 +52,43 @@ def test_many_buckets_on_a_device_that_lags(shard):
     same_as_plain(train, shard_optimizer=shard)
 
 
-@on(2)
+@on(1, 2)
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA reports waits")
 @pytest.mark.parametrize("options", [{}, {"shard_optimizer": True}, {"precision": "bf16"}], ids=str)
-def test_a_step_never_waits_for_the_device(options):
+@pytest.mark.parametrize("weight", ["number", "tensor", "own count"])
+def test_a_step_never_waits_for_the_device(options, weight):
+    labelled = TensorDataset(samples(80 * 4).tensors[0].float(), torch.arange(80 * 4) % 2)
     with abreast.Run(**options) as run:
         model = mlp().float()
         model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
-        inputs = torch.randn(4, 5, generator=seeded(rank())).float().to(run.device)
+        meter = run.meter()
         try:
-            for step in range(6):
+            for step, (x, labels) in enumerate(run.prepare(DataLoader(labelled, 4, pin_memory=True))):
                 torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
-                run.backward(model(inputs).square().mean(), weight=4 + rank())
+                loss = F.cross_entropy(model(x).float(), labels)
+                given = {"number": len(x), "tensor": (labels >= 0).sum()}.get(weight)
+                run.backward(loss, given)
                 run.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step()
                 optimizer.zero_grad()
+                meter.add(loss, given)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+        assert meter.compute().isfinite()
     assert_replicas_equal(model)
+
+
+@on(2)
+@pytest.mark.parametrize("loader_workers", [0, 2])
+def test_batches_that_are_copied_ahead_arrive_whole(loader_workers):
+    rows = torch.arange(24.0).repeat_interleave(1 << 18).view(24, -1)
+    with abreast.Run() as run:
+        sums = []
+        for step in run.prepare(DataLoader(rows, 4, num_workers=loader_workers, pin_memory=True)).steps(1):
+            for batch in step:
+                keep_busy()
+                sums.append(batch.mean())
+    assert torch.stack(sums).tolist() == [row for row in range(24) if row % 4 // 2 == rank()]
 
 
 @on(2, 3)

@@ -3,10 +3,23 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from common import assert_close, assert_replicas_equal, lasting_shared_files, rank, seeded, size
+from common import (
+    Stream,
+    assert_close,
+    assert_replicas_equal,
+    lasting_shared_files,
+    mlp,
+    mse,
+    rank,
+    samples,
+    seeded,
+    size,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from pool import every_transport, on
+from torch import nn
+from torch.utils.data import DataLoader
 
 import abreast
 from abreast import layout
@@ -154,3 +167,25 @@ def test_every_element_has_one_owner(numels, workers, cut):
         spans = parts.spans(index, numel)
         assert [element for span in spans.values() for element in range(*span)] == list(range(numel))
         assert len(spans) == 1 or (cut and numel > partition.ALIGNMENT)
+
+
+@on(3)
+def test_what_is_said_in_every_step_is_summed_and_not_gathered():
+    """A gather costs each worker more with every other."""
+    with abreast.Run(transport="torch", compression="bf16") as run, pytest.MonkeyPatch.context() as patch:
+        model, loader = run.prepare(mlp(), DataLoader(Stream(samples(60)), 6))
+        for turn, batch in enumerate(loader):
+            run.backward(mse(model, batch), weight=0.5 + turn * rank())
+            if turn == 2:
+                patch.setattr(TorchTransport, "all_gather_bytes", None)
+        assert turn == 9
+
+
+@on(2)
+def test_a_compiled_model_is_cut_so_that_buckets_can_leave_during_backward():
+    graphs = []
+    with abreast.Run(transport="torch", device="cpu") as run:
+        model = run.prepare(nn.Sequential(*(nn.Linear(700, 700) for _ in range(4))))
+        compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+        run.backward(compiled(torch.ones(1, 700)).sum())
+    assert len(graphs) > 1

@@ -368,3 +368,19 @@ def test_a_job_whose_hosts_are_blocked_on_their_devices_ends_and_says_why(fault,
     assert (result.returncode == 0) == (fault == "none") and re.search(expected, result.stderr), result.stderr
     assert not re.search("worker [02] is stalled", result.stderr)
     assert time.time() - float(re.search(r"FAULT (\S+)", result.stdout)[1]) < 40
+
+
+@pytest.mark.parametrize("micro", [None, 4])
+def test_one_worker_keeps_weights_on_the_device_too(micro, monkeypatch):
+    monkeypatch.setattr(abreast.comm.channels, "is_queued", lambda *_: True)
+    plain, model, reads = mlp(), mlp(), strict.HostReads()
+    with abreast.Run(device="cpu") as run:
+        model, loader = run.prepare(model, labelled())
+        for step, (x, labels) in zip(loader.steps(micro), labelled(), strict=True):
+            for batch in step:
+                with reads:
+                    run.backward(*masked_mean(model(batch[0]), batch[1]))
+            if labels.max() >= 0:
+                masked_mean(plain(x), labels)[0].backward()
+    assert not reads.found
+    assert_close(gradients(model), gradients(plain), 1e-5)

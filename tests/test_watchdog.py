@@ -7,14 +7,18 @@ import signal
 import threading
 import time
 import traceback
+import types
 import weakref
 
 import pytest
+import torch
 from common import everyone, mlp, mse, shuffled
 from pool import every_transport, on
 
 import abreast
+from abreast.comm import watchdog
 from abreast.comm.status import location_of
+from abreast.comm.watch import Watch
 from abreast.errors import MismatchError, StallError
 
 
@@ -46,8 +50,6 @@ def test_the_stalled_worker_is_named_with_its_stack(transport):
 @pytest.mark.parametrize("other", ["backward", "mean", "step"])
 @every_transport
 def test_different_calls_are_named_with_their_lines(transport, other):
-    import torch
-
     with abreast.Run(transport=transport, timeout=20, shard_optimizer=True) as run:
         model = mlp()
         model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
@@ -131,3 +133,38 @@ def test_no_destructor_runs_while_another_threads_frames_are_walked(monkeypatch)
     assert __file__ in location_of(threading.get_ident()).line
     assert set(collecting) == {False}
     assert gc.isenabled()
+
+
+class CountingStore:
+    def __init__(self, store):
+        self.store, self.statuses_read = store, 0
+
+    def multi_get(self, keys):
+        self.statuses_read += len(keys)
+        return self.store.multi_get(keys)
+
+    def __getattr__(self, name):
+        return getattr(self.store, name)
+
+
+@pytest.mark.parametrize("stalled", [{0}, {63}, set(range(0, 64, 2)), set(range(63))], ids=len)
+def test_the_watchdogs_read_statuses_in_proportion_to_the_workers(stalled, monkeypatch):
+    """64 watchdogs in one process, on one store."""
+    store, connections = CountingStore(torch.distributed.HashStore()), []
+    monkeypatch.setattr(watchdog._torch, "connect_to_store", lambda _: store)  # noqa: SLF001
+    for rank in range(64):
+        monkeypatch.setattr(watchdog, "dist", types.SimpleNamespace(group=types.SimpleNamespace(WORLD=store)))
+        watchdog.dist.get_rank = lambda: rank  # noqa: B023
+        connections.append(watchdog._Connection())  # noqa: SLF001
+        connections[-1].watches.append(watch := Watch("job", rank, range(64), 600))
+        watch._host_waits_since = None if rank in stalled else time.monotonic() - 1  # noqa: SLF001
+    for _ in range(2):
+        store.statuses_read = 0
+        for connection in connections:
+            connection._asked_at = 0  # noqa: SLF001
+            connection.tick()
+    assert 64 <= store.statuses_read <= 2 * 64
+    speakers = [
+        rank for rank, own in enumerate(connections) if not (rank in stalled or own.watches[0].defers)
+    ]
+    assert speakers == [min(set(range(64)) - stalled)]

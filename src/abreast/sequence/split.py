@@ -77,7 +77,7 @@ def split_batch(
 
 
 class _WholeBatch(dict[str, Any]):
-    """It gives its layout when asked, but not to `model(**batch)`: a model that is not split may refuse it."""
+    """It gives its layout when asked, but not to `model(**batch)`, since the model may refuse it."""
 
     def __init__(self, items: dict[str, Any], make_layout: Callable[[], SequenceLayout]) -> None:
         super().__init__(items)

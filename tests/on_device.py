@@ -1,0 +1,52 @@
+"""What only an accelerator shows, in under eight minutes:  make test-device
+
+Each part has a time limit of its own, prints as it goes, and runs whether or not the one before passed.
+"""
+
+import os
+import subprocess
+import sys
+import time
+
+import torch
+
+ABREAST = [sys.executable, "-m", "abreast", "launch"]
+PYTEST = [sys.executable, "-m", "pytest", "-x", "-q", "--tb=short", "-m", "not slow"]
+STEP = ["benchmarks/step.py", "--contenders", "DDP tuned", "Abreast", "Abreast sharded", "--rounds", "5"]
+
+# name: (seconds, command)
+PARTS = {
+    "the step beside DDP": (90, [*ABREAST, *STEP, "--workloads", "large", "small"]),
+    "the launcher and an example": (60, [*ABREAST, "examples/train_gpt.py"]),
+    "queues, copies and kernels": (120, [*PYTEST, "tests/test_accelerator.py"]),
+    "BatchNorm and join": (80, [*PYTEST, "tests/test_batch_norm.py", "tests/test_join.py"]),
+    "compat": (80, [*PYTEST, "tests/test_compat.py"]),
+}
+
+
+def passes(seconds, command):
+    with subprocess.Popen(command, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as process:
+        try:
+            return process.wait(seconds) == 0
+        except subprocess.TimeoutExpired:
+            print(f"It has not ended in {seconds} s.", flush=True)
+            process.terminate()
+            time.sleep(5)  # for a launcher to end its workers
+            process.kill()
+            return False
+
+
+def main():
+    if not torch.accelerator.is_available():
+        sys.exit(f"{sys.executable} sees no accelerator; choose another with make test-device PYTHON=...")
+    failed = []
+    for name, (seconds, command) in PARTS.items():
+        print(f"== {name}", flush=True)
+        if not passes(seconds, command):
+            print(f"== FAILED: {name}", flush=True)
+            failed.append(name)
+    sys.exit(f"Failed: {'; '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
