@@ -189,3 +189,26 @@ def test_a_compiled_model_is_cut_so_that_buckets_can_leave_during_backward():
         compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
         run.backward(compiled(torch.ones(1, 700)).sum())
     assert len(graphs) > 1
+
+
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(1200, 1200) for _ in range(3))
+        self.temperature = 0.5
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = (layer(x) * self.temperature).tanh()
+        return x
+
+
+@on(2)
+@pytest.mark.slow
+def test_a_graph_that_torch_cannot_cut_stays_whole():
+    with abreast.Run(transport="torch", device="cpu") as run:
+        model, x = run.prepare(Annealed()), torch.ones(2, 1200)
+        with pytest.warns(UserWarning, match="stays whole"):
+            output = torch.compile(model, backend="aot_eager", dynamic=True)(x)
+        run.backward(output.sum())
+        assert_close(output, model(x))

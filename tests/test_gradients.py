@@ -542,3 +542,14 @@ def test_stored_micro_batches_are_refused():
             for step in loader.steps(2):
                 for batch in list(step):
                     run.backward(mse(model, batch))
+
+
+@on(2)
+def test_zeros_that_one_worker_has_left_in_a_window_reach_all():
+    with abreast.Run() as run:
+        model, x = run.prepare(nn.ModuleList([mlp(), mlp()])), torch.ones(1, 5, device=run.device)
+        with run.no_sync():
+            run.backward(model[rank()](x).sum())
+        model.zero_grad(set_to_none=False)
+        run.backward(model[0](x).sum())
+        assert not any(parameter.grad.any() for parameter in model[1].parameters())

@@ -24,9 +24,11 @@ from common import (
     samples,
     seeded,
     size,
+    snapshot,
 )
 from pool import Pool, on
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
@@ -119,14 +121,23 @@ def test_buckets_leave_during_backward_and_unused_ones_stay():
 
 @on(2, backend="strict")
 def test_two_models_with_ddps_semantics_keep_one_order():
+    """They begin to share passes when each has a schedule already, and the first to open ends last."""
+
+    def backward(first, second, x, shared):
+        if not shared:
+            first(x).mean().backward()
+            return second(x).mean().backward()
+        other = second(x)
+        (checkpoint(first, x.clone().requires_grad_() * 1, use_reentrant=True) * other).mean().backward()
+
     with small_buckets():
         plain = [Branching(), Branching()]
         wrapped = [abreast.DataParallel(copy.deepcopy(model)) for model in plain]
-        for step in range(4):
+        for step in range(5):
             rows = torch.zeros(2, 1, 5)
             rows[step % 2, 0, 0] = 2
-            for models, x in ((plain, rows.flatten(0, 1)), (wrapped, rows[rank()])):
-                (models[0](x) * models[1](x)).mean().backward()
+            backward(*plain, rows.flatten(0, 1), shared=step > 1)
+            backward(*wrapped, rows[rank()], shared=step > 1)
         assert_close([gradients(model.module) for model in wrapped], list(map(gradients, plain)))
 
 
@@ -384,3 +395,42 @@ def test_one_worker_keeps_weights_on_the_device_too(micro, monkeypatch):
                 masked_mean(plain(x), labels)[0].backward()
     assert not reads.found
     assert_close(gradients(model), gradients(plain), 1e-5)
+
+
+@on(1, 3, backend="strict")
+def test_a_zero_on_the_device_counts_as_the_number_does():
+    """Its worker's buffers are not the ones that all get, and what only it has reached gets no gradient."""
+
+    def train(as_weight):
+        with abreast.Run(sync_batch_norm=False) as run:
+            heads = nn.ModuleList(nn.Sequential(mlp(), nn.BatchNorm1d(2)) for _ in range(4))
+            heads, optimizer = run.prepare(heads, torch.optim.AdamW(heads.parameters(), 0.1))
+            for step in range(3):
+                x = torch.randn(4, 5, generator=seeded(rank() + step))
+                with run.no_sync():
+                    run.backward(heads[3](x).square().mean(), as_weight(2 * (step == 0)))
+                run.backward(heads[rank()](x).square().mean(), as_weight(4 * (rank() > 0 or step != 1)))
+                optimizer.step()
+                optimizer.zero_grad()
+            return snapshot(heads)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(abreast.comm.channels, "is_queued", lambda *_: True)
+        assert_close(train(torch.tensor), train(int), 1e-7)
+
+
+@on(2, backend="strict")
+def test_a_bad_weight_on_the_device_is_neither_forgotten_nor_saved(tmp_path):
+    with abreast.Run() as run:
+        model, x = run.prepare(mlp()), torch.ones(4, 5)
+        run.backward(model(x).mean(), torch.tensor(-rank()))
+        with pytest.raises(ValueError, match="not valid"):
+            run.save(tmp_path)
+        run.backward(model(x).mean(), torch.tensor(-rank()))
+        with pytest.raises(abreast.AbreastError, match="not valid"):
+            for _ in range(6):
+                with run.no_sync():
+                    run.backward(model(x).mean())
+                model.zero_grad()
+                run.backward(model(x).mean())
+    assert not list(tmp_path.iterdir())

@@ -386,6 +386,27 @@ def replace_active_ddp_module(old: object, new: Any) -> None:
         ddp._active_ddp_module = new
 
 
+def compile_uncut_on_failure(module: object, report: Callable[[Exception], None]) -> Callable[[], None]:
+    """While `module` is the active one. Returns what undoes this."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    cutter: Any = DDPOptimizer
+    stock = cutter.compile_fn
+
+    def compile_fn(self: Any, graph: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
+        try:
+            return stock(self, graph, *args, **options)
+        except (AttributeError, AssertionError, KeyError, NotImplementedError) as error:
+            if torch.nn.parallel.DistributedDataParallel._active_ddp_module is not module:
+                raise
+            compiled = self.backend_compile_fn(graph, *args, **options)
+            report(error)
+            return compiled
+
+    cutter.compile_fn = compile_fn
+    return functools.partial(setattr, cutter, "compile_fn", stock)
+
+
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep `torch.compile` out of a function, without importing the compiler until it is called."""
     return torch._disable_dynamo(function)

@@ -254,6 +254,9 @@ class Run:
 
         Older ones are then pruned to `keep` in all; None keeps every one.
         """
+        if self._workers.transport.is_queued:
+            with self._workers.fail_together(Call(Op.SAVE, "checking weights")):
+                self._controller.late_checks.check_weights_now()
         return self._checkpoints.save(folder, keep)
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> bool:
@@ -309,7 +312,7 @@ class Run:
         try:
             if check:
                 self._controller.tracker.fillers.warn_of_ended(closing=True)
-                self._controller.late_checks.check_at_close()
+                self._controller.late_checks.check_weights_now()
                 self._controller.replicas.check_at_close()
         finally:
             if self.step:

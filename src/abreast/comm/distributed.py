@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import datetime
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from abreast.comm import launches
 from abreast.comm.transport import Handle, Transport, as_bytes, done
-from abreast.comm.watch import POLL_SECONDS, Watch
+from abreast.comm.watch import POLL_SECONDS, Watch, log
 
 _CPU = torch.device("cpu")
 _POLL = datetime.timedelta(seconds=POLL_SECONDS)
@@ -45,6 +46,16 @@ def destroy_retired_groups() -> None:
 def is_queued(backend: str, device: torch.device) -> bool:
     """A backend that is not known to run on the host gets the protocol that is safe on any."""
     return device.type != "cpu" or backend not in ("none", "gloo", "mpi", "ucc", "ccl")
+
+
+def _has_ended(query: Callable[[], bool], device: torch.device) -> bool:
+    """The watchdog's thread asks too, and would otherwise take memory on the first device."""
+    try:
+        with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
+            return query()
+    except RuntimeError as error:  # the loop gets that from its own next use of the device
+        log.debug("the device has failed: %s", error)
+        return True
 
 
 class TorchTransport(Transport):
@@ -242,14 +253,15 @@ class TorchTransport(Transport):
         except BaseException:
             launch.has_ended = lambda: True
             raise
-        launch.has_ended = work.is_completed
+        launch.has_ended = functools.partial(_has_ended, work.is_completed, self._device)
         self._pending[id(work)] = work
 
         def finish() -> None:
             work.wait()
             del self._pending[id(work)]
             if self._device.type != "cpu":  # the work would keep its tensors alive
-                launch.has_ended = torch.accelerator.current_stream(self._device).record_event().query
+                event = torch.accelerator.current_stream(self._device).record_event()
+                launch.has_ended = functools.partial(_has_ended, event.query, self._device)
 
         return finish
 

@@ -16,7 +16,9 @@ T = TypeVar("T")
 _PACK_BYTES = 1 << 24
 
 
-def broadcast_tensors(group: WorkerGroup, tensors: Sequence[torch.Tensor], source: int) -> None:
+def broadcast_tensors(
+    group: WorkerGroup, tensors: Sequence[torch.Tensor], source: int | torch.Tensor
+) -> None:
     """Overwrite tensors of any layout and device with those of `source`, small ones together."""
     if group.size == 1:
         return
@@ -32,14 +34,20 @@ def broadcast_tensors(group: WorkerGroup, tensors: Sequence[torch.Tensor], sourc
         _broadcast_pack(group, pack, source)
 
 
-def _broadcast_pack(group: WorkerGroup, tensors: list[torch.Tensor], source: int) -> None:
-    if len(tensors) == 1 and tensors[0].is_contiguous() and tensors[0].device == group.device:
+def _broadcast_pack(group: WorkerGroup, tensors: list[torch.Tensor], source: int | torch.Tensor) -> None:
+    is_flat = len(tensors) == 1 and tensors[0].is_contiguous() and tensors[0].device == group.device
+    if is_flat and isinstance(source, int):
         group.transport.broadcast(tensors[0], source)()
         return
     tensors.sort(key=lambda tensor: -tensor.element_size())  # keeps every part aligned
     flat = torch.empty(sum(t.nbytes for t in tensors), dtype=torch.int8, device=group.device)
     parts = flat.split([tensor.nbytes for tensor in tensors])
     views = [part.view(t.dtype).view(t.shape) for part, t in zip(parts, tensors, strict=True)]
+    if isinstance(source, torch.Tensor):  # no host knows it, so its bytes are summed with the others' zeros
+        _torch.foreach_copy_(views, tensors)
+        group.transport.all_reduce(flat.mul_(source == group.rank))()
+        _torch.foreach_copy_(tensors, views)
+        return
     if group.rank == source:
         _torch.foreach_copy_(views, tensors)
     group.transport.broadcast(flat, source)()

@@ -20,6 +20,7 @@ from abreast.comm.transport import as_bytes
 from abreast.data import huggingface
 from abreast.data import plan as planning
 from abreast.data.collation import Collate, collate_piece
+from abreast.data.copying import one_ahead
 from abreast.data.plan import Plan, Share
 from abreast.data.seeds import Draws, Seeds
 from abreast.data.source import Request, Source, Trace, set_dataset_epoch
@@ -147,9 +148,15 @@ class Indexed(Source):
         seed = rng.derive("loader workers", request.draws.seed, request.epoch, self.plan.rank)
         items = self.through_workers(self._fetcher, self._jobs, torch.Generator().manual_seed(seed))
         # A sampler of the user's own may follow the training, and must be read no earlier than in torch.
-        for batches in self.copied_ahead(items, list) if self.has_stock_order else items:
+        if self.has_stock_order and self.group.transport.is_queued:
+            items = one_ahead(items, self._start_copy)
+        for batches in items:
             share = ahead.popleft()
             yield Turn(batches, share.position, share.smallest, share.largest)
+
+    def _start_copy(self, batches: list[Batch]) -> None:
+        if batches:
+            batches[0].start_copy(self.group.device)
 
     def _order(self, request: Request) -> Iterator[list[Any]]:
         """The sampler's batches, drawn from generators that are the same on all workers.

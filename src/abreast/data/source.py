@@ -6,7 +6,7 @@ import functools
 import multiprocessing
 import random
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from abreast import _torch, rng
 from abreast.comm import WorkerGroup
-from abreast.data.copying import one_ahead
 from abreast.data.plan import Plan
 from abreast.data.seeds import Draws, Seeds, draw_seed
 from abreast.data.turn import Batch, Turn
 from abreast.preemption import shield_loader_worker, starting_loader_workers
-
-T = TypeVar("T")
 
 AnyGenerator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
 
@@ -183,15 +180,6 @@ class Source(abc.ABC):
             )
         with starting_loader_workers((user.multiprocessing_context or multiprocessing).get_start_method()):
             return iter(self._inner)
-
-    def copied_ahead(self, items: Iterator[T], batches_of: Callable[[T], list[Batch]]) -> Iterator[T]:
-        """For items from loader workers. They are read ahead anyway, so one more changes nothing."""
-
-        def start(item: T) -> None:
-            for batch in batches_of(item)[:1]:
-                batch.start_copy(self.group.device)
-
-        return one_ahead(items, start) if self.group.transport.is_queued else items
 
     def release(self) -> None:
         """End persistent loader workers now, and not whenever the collector comes."""

@@ -171,7 +171,7 @@ class Streamed(Source):
             for share in planning.shares(map(pickling.decode, items), self.plan, request.skip):
                 yield self._collate(share, request)
             return
-        items = self.copied_ahead(itertools.islice(items, request.skip, None), lambda item: item[1])
+        items = itertools.islice(items, request.skip, None)
         for position, (outline, batches) in enumerate(items, request.skip + 1):
             yield Turn(batches, position, *outline)
 

@@ -21,7 +21,7 @@ class Buffers:
         if _torch.own_buffers(module):
             self._modules[id(module)] = module
 
-    def broadcast(self, source: int) -> None:
+    def broadcast(self, source: int | torch.Tensor) -> None:
         if self._modules:
             broadcast_tensors(self._group, self.state_dict()["buffers"], source)
 

@@ -64,7 +64,7 @@ class ModelLayers:
             self._watched.add(id(model))
             self._patches.append(WatchedCall(model, self._forwards))
 
-    def align_buffers(self, source: int) -> None:
+    def align_buffers(self, source: int | torch.Tensor) -> None:
         self._local_buffers.broadcast(source)
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:

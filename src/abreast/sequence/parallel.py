@@ -1,6 +1,7 @@
 """Sequence parallelism in a run: splitting its batches, and fitting its models to that."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,15 @@ from abreast.comm.topology import Topology
 from abreast.errors import AbreastError
 from abreast.sequence import groups
 from abreast.sequence.reshard import ReshardLayer
-from abreast.sequence.split import split_batch
+from abreast.sequence.split import LAYOUT, split_batch
 
 _MIXERS = (torch.nn.RNNBase, torch.nn.MultiheadAttention)
 _WINDOWED = (torch.nn.Conv1d, torch.nn.ConvTranspose1d, torch.nn.AvgPool1d, torch.nn.MaxPool1d)
+
+
+def _takes_layout(kind: type[torch.nn.Module]) -> bool:
+    forward = inspect.getattr_static(kind, "forward")  # that of a scripted module needs an instance
+    return inspect.isfunction(forward) and LAYOUT in inspect.signature(forward).parameters
 
 
 class SequenceParallel:
@@ -23,6 +29,7 @@ class SequenceParallel:
         self._topology = topology
         self._workers = topology.sequence
         self._process_group = topology.sequence_process_group if self._workers.size > 1 else None
+        self._model_takes_layout = False
         self._undo = contextlib.ExitStack()
         if self._process_group is not None:
             groups.remember(self._process_group, self._workers)
@@ -30,7 +37,10 @@ class SequenceParallel:
     def split(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         workers, call = self._workers, Call(Op.SPLIT_SEQUENCE)
         if workers.size == 1:
-            return split_batch(batch, self._topology.sequence_process_group, 0, 1)
+            whole, num_targets = split_batch(batch, self._topology.sequence_process_group, 0, 1)
+            if self._model_takes_layout:
+                whole[LAYOUT] = whole[LAYOUT]  # now it is among the keys
+            return whole, num_targets
         with workers.fail_together(call):
             result = split_batch(batch, self._process_group, workers.rank, workers.size)
         ids = batch["input_ids"]
@@ -44,6 +54,7 @@ class SequenceParallel:
     def adapt(self, model: torch.nn.Module) -> None:
         """Route the attention of any transformers model in it, or refuse what would go wrong."""
         if self._workers.size == 1:
+            self._model_takes_layout |= any(map(_takes_layout, {type(module) for module in model.modules()}))
             return
         if "transformers" in sys.modules:
             from abreast.sequence import huggingface

@@ -91,6 +91,11 @@ class _WholeBatch(dict[str, Any]):
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key == LAYOUT else super().get(key, default)
 
+    def __copy__(self) -> "_WholeBatch":
+        return _WholeBatch(self, self._layout)
+
+    copy = __copy__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # a layout holds a process group, which cannot be copied
 

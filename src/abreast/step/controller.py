@@ -185,6 +185,7 @@ class StepController:
             self.tracker.end_backward()
 
     def check_claims(self, stated: frozenset[Hashable]) -> None:
+        self.late_checks.note_pooled(stated)
         if stated is not self._accepted_claims:  # the same object comes for as long as nothing changes
             claims.check(stated, "backward")
             self._warned_of |= claims.warn_of_terms(stated, self._topology.workers.size)

@@ -21,6 +21,7 @@ class _Pending(NamedTuple):
 class LateChecks:
     def __init__(self) -> None:
         self._reductions = 0
+        self._error: str | None = None
         self._pending: dict[int, deque[_Pending]] = {}  # by window, whose claims must not mix
 
     def add(self, weighing: Weighing, window: int) -> None:
@@ -39,22 +40,30 @@ class LateChecks:
         pending = self._pending.get(window)
         while pending and pending[0].due <= self._reductions:
             _, weight, counts = pending.popleft()
-            if weight is not None and (error := _find_error(weight)) is not None:
-                stated.append(Objection(error))
+            self._error = self._error or _find_error(weight)
             if counts is not None:
                 stated.append(claims.about_counts(counts.tolist()))
-        return stated
+        return stated if self._error is None else [*stated, Objection(self._error)]
 
-    def check_at_close(self) -> None:
+    def note_pooled(self, stated: frozenset[Hashable]) -> None:
+        """An objection is stated until a reduction has carried it, since the loop may drop a window."""
+        if self._error is not None and Objection(self._error) in stated:
+            self._error = None
+
+    def check_weights_now(self) -> None:
+        """This waits for the device."""
+        error, self._error = self._error, None
         for pending in self._pending.values():
-            for _, weight, _ in pending:
-                if weight is not None and (error := _find_error(weight)) is not None:
-                    raise ValueError(error)
+            for index, entry in enumerate(list(pending)):
+                error = error or _find_error(entry.weight)
+                pending[index] = entry._replace(weight=None)
+        if error is not None:
+            raise ValueError(error)
 
 
-def _find_error(weight: Readback) -> str | None:
+def _find_error(weight: Readback | None) -> str | None:
     try:
-        as_number(weight.tolist())
+        as_number(0 if weight is None else weight.tolist())
     except ValueError as error:
         return f"an earlier backward pass was counted with weight 0, since {error}"
     return None

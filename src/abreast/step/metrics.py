@@ -157,7 +157,9 @@ class Metrics:
             if loss.weighing.constant != 1 and loss.value.device == value.device:
                 unscaled = loss.value.reshape(()).abs() / loss.weighing.constant
                 own, tolerance = value.detach().reshape(()).abs(), 4 * torch.finfo(loss.value.dtype).eps
-                is_same = own.to(unscaled.dtype).isclose(unscaled, tolerance, 0, equal_nan=True)
+                is_same = own.to(unscaled.dtype).isclose(
+                    unscaled, tolerance, 0, equal_nan=loss is self._losses[-1]
+                )
                 otherwise = torch.where(is_same, loss.weighing.weight, otherwise)
         return otherwise
 

@@ -24,7 +24,7 @@ from abreast.sync.window import RunningBackward
 
 _LARGE = 1 << 18  # elements: on the CPU such a gradient is packed at once, while still in the cache
 
-_in_backward: list[RunningBackward] = []  # of all strategies in this process, in the order of their opening
+_communicating: list["BucketedSync"] = []  # the strategies of this process that are in a pass which reduces
 
 
 class BucketedSync(GradientSync):
@@ -51,6 +51,7 @@ class BucketedSync(GradientSync):
         self._expected_total = float(group.size)  # see Note [The divisor]
         self._hooks: list[RemovableHandle] = []
         self._released = False
+        self._shares_passes = False  # whether another strategy has communicated during one of its passes
         self._running: RunningBackward | None = None
         self._large = _LARGE if not group.transport.is_queued else math.inf
         if buckets.transport.works_in_background:
@@ -160,9 +161,26 @@ class BucketedSync(GradientSync):
             if backward.launches:
                 self._buckets.launch_full(backward)
 
+    def give_way(self) -> None:
+        """Another strategy is about to communicate in this pass. Workers may have launched different parts
+        of the schedule by now, so all launch the rest. Later passes keep their buckets to the end."""
+        backward, self._shares_passes = self._running, True
+        if backward is None or not (backward.launches and backward.schedule):
+            return
+        backward.launches = False
+        with torch.set_grad_enabled(False):
+            for bucket in self._buckets.all:
+                self._pack_waiting(backward, bucket)
+            for index, view in self._buckets.views.items():
+                if index not in backward.seen and self._tensors[index].grad is view:
+                    self._tensors[
+                        index
+                    ].grad = view.clone()  # it is from an earlier pass, and yet to be added
+            self._buckets.launch_all(backward, backward.schedule)
+            self._buckets.wait()
+
     def _open(self) -> RunningBackward:
         self._running = backward = RunningBackward()
-        _in_backward.append(backward)
         self._buckets.reset()
         self._set_gradients_aside(backward)
         for index, parameter in enumerate(self._tensors):
@@ -170,9 +188,10 @@ class BucketedSync(GradientSync):
                 self._buckets.of[index].missing -= 1
         return backward
 
-    def _close(self, backward: RunningBackward) -> None:
+    def _close(self) -> None:
         self._running = None
-        _in_backward.remove(backward)
+        if self in _communicating:
+            _communicating.remove(self)
 
     def _open_bare(self) -> RunningBackward:
         """For a pass that the user has started: `loss.backward()`, or `torch.autograd.grad`."""
@@ -198,6 +217,11 @@ class BucketedSync(GradientSync):
 
     def _start(self, backward: RunningBackward, plan: BackwardPlan) -> None:
         backward.plan = plan
+        if plan.communicates and self._buckets.transport.is_queued:
+            for other in _communicating:
+                other.give_way()
+            self._shares_passes |= bool(_communicating)
+            _communicating.append(self)
         self._choose_window(backward, plan)
         if plan.communicates:
             backward.header_bucket = self._reducer.header_bucket
@@ -207,12 +231,12 @@ class BucketedSync(GradientSync):
             self._group.watch.enter(self._reducer.header.call, counted=False)
             # Buckets fill at different points on different workers. Among other collectives, they would
             # break Note [One sequence], and so they wait for the end then.
-            backward.launches &= _in_backward[0] is backward and not launches.used_by_layers
+            backward.launches &= not (self._shares_passes or launches.used_by_layers)
 
     def _finish(self, backward: RunningBackward) -> None:
         plan = backward.plan
         assert plan is not None
-        self._close(backward)
+        self._close()
         reduction = None
         try:
             with torch.set_grad_enabled(False):
@@ -239,8 +263,8 @@ class BucketedSync(GradientSync):
     def _abort(self, backward: RunningBackward) -> None:
         if self._running is not backward:
             return
-        self._close(backward)
-        if self._buckets.in_flight:
+        self._close()
+        if self._buckets.any_launched:
             self._group.watch.fail(
                 AbreastError("an earlier backward raised after it had begun to communicate; restart the job")
             )
@@ -266,6 +290,8 @@ class BucketedSync(GradientSync):
         """Move what is still in `.grad` into the window."""
         for bucket in self._buckets.all:
             self._pack_waiting(backward, bucket)
+        if self.unread_weights and backward.plan is not None and not is_known_to_be(backward.scale, 0):
+            backward.window.passes.append((backward.plan.weight, backward.seen | backward.left_in_grad))
         for index in backward.left_in_grad:
             gradient, self._tensors[index].grad = self._tensors[index].grad, None
             if gradient is None:

@@ -72,8 +72,8 @@ class Buckets:
         self._compressed_bytes = 0.0
 
     @property
-    def in_flight(self) -> bool:
-        return bool(self._in_flight)
+    def any_launched(self) -> bool:
+        return any(bucket.launched for bucket in self.all)
 
     @property
     def num_scheduled(self) -> int:
@@ -143,7 +143,7 @@ class Buckets:
 
     def finish(self, used: Collection[int]) -> None:
         self.wait()
-        if self.compressor is not None and any(bucket.launched for bucket in self.all):
+        if self.compressor is not None and self.any_launched:
             before = self.transport.bytes_sent
             with self._full_precision():
                 self.compressor.finish({self._parameters.names[index] for index in used})

@@ -6,8 +6,10 @@ compiled while a strategy asks for it. `torch._dynamo.config.optimize_ddp = Fals
 """
 
 import weakref
+from collections.abc import Callable
 
 from abreast import _torch
+from abreast.errors import warn
 
 _MIN_BYTES = 10 << 20  # smaller graphs would lose more than their buckets gain
 
@@ -17,12 +19,16 @@ class _StandIn:
 
     def __init__(self) -> None:
         self.caps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # by strategy
+        self.undo_fallback: Callable[[], None] | None = None
 
     def __bool__(self) -> bool:
         return bool(self.caps)
 
     @property
     def bucket_bytes_cap(self) -> int:
+        """The compiler is about to cut. It fails on some graphs, as with a float on both sides."""
+        if self.undo_fallback is None:
+            self.undo_fallback = _torch.compile_uncut_on_failure(self, _warn_of_failure)
         return max(_MIN_BYTES, *self.caps.values())
 
 
@@ -38,3 +44,13 @@ def stop_cutting(strategy: object) -> None:
     _stand_in.caps.pop(strategy, None)
     if not _stand_in:
         _torch.replace_active_ddp_module(_stand_in, None)
+        undo, _stand_in.undo_fallback = _stand_in.undo_fallback, None
+        if undo is not None:
+            undo()
+
+
+def _warn_of_failure(error: Exception) -> None:
+    warn(
+        f"torch.compile could not cut a graph at its buckets ({error!r:.200}), so it stays whole, and its "
+        "gradients leave only after its backward; compile the model's blocks one by one to overlap them"
+    )

@@ -8,6 +8,8 @@ import array
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import MismatchError
 from abreast.scalars import Scalar
@@ -28,13 +30,14 @@ class Report(NamedTuple):
     need_bucket: frozenset[int] = frozenset()  # trainable, but in no bucket yet
     summed: bool = False
     weight_is_on_device: bool = False  # then it is not in the header, and is summed there
+    is_uneven: bool = False  # whether passes have reached different parameters
     claims: frozenset[Hashable] = frozenset()
 
 
 class Agreement(NamedTuple):
     total_weight: Scalar
     report: Report  # the union over workers
-    source: int  # the first worker with real data
+    source: int | torch.Tensor  # the first worker with real data
 
     @property
     def divisor(self) -> Scalar:
@@ -89,6 +92,8 @@ class Header:
                 need_bucket=frozenset().union(*(report.need_bucket for report in reports)),
                 summed=any(report.summed for report in reports),
                 weight_is_on_device=any(report.weight_is_on_device for report in reports),
+                is_uneven=any(report.is_uneven for report in reports)
+                or len({report.dense for report in reports if report.dense}) > 1,
                 claims=frozenset().union(*(report.claims for report in reports)),
             )
         return Agreement(total, self._union, self._source)

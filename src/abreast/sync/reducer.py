@@ -62,7 +62,7 @@ class Reducer:
             self._launch_rest(backward, union)
             buckets.finish(union.dense)
         if union.weight_is_on_device:
-            agreement = agreement._replace(total_weight=self._sum_on_device(window.weight))
+            agreement = self._agree_on_device(window, own, agreement)
         self._expect_again(union)
         if union.claims:
             owner.check_claims(union.claims)
@@ -82,10 +82,22 @@ class Reducer:
         self._buckets.wait()
         return self.header.read(bucket.tail, weight, plan, own)
 
-    def _sum_on_device(self, weight: Scalar) -> torch.Tensor:
-        total = torch.zeros((), dtype=self.weight_dtype, device=self._group.device).add_(weight)
-        self._buckets.transport.all_reduce(total)()
-        return total
+    def _agree_on_device(self, window: Window, own: Report, agreement: Agreement) -> Agreement:
+        """Complete it with what the hosts do not know: which weights are 0, and their sum."""
+        group, union = self._group, agreement.report
+        # The total, and then the weight of each worker that has not joined.
+        weights = torch.zeros(1 + group.size, dtype=self.weight_dtype, device=group.device)
+        weights[0].add_(window.weight)
+        if own.has_weight:
+            weights[1 + group.rank].add_(window.weight)
+        self._buckets.transport.all_reduce(weights)()
+        # What only passes of weight 0 have reached gets no gradient. Only that is worth a wait.
+        if union.is_uneven and weights[0] > 0:
+            reached = {index for weight, indices in window.passes if weight > 0 for index in indices}
+            call = Call(Op.AFTER_HEADER, "weights", self.header.call.number)
+            dense = union.dense & set().union(*group.all_gather_object(call, reached).values())
+            union = union._replace(dense=dense, dropped=union.dense - dense)
+        return Agreement(weights[0], union, (weights[1:] > 0).int().argmax())
 
     def _launch_rest(self, backward: RunningBackward, union: Report) -> None:
         self._buckets.launch_used(backward, union.dense)
@@ -106,6 +118,7 @@ class Reducer:
                 dense,
                 summed=window.summed,
                 weight_is_on_device=is_on_device,
+                is_uneven=window.is_uneven,
                 claims=window.claims,
             )
         sparse = frozenset(index for index, tensor in window.outside_buckets.items() if tensor.is_sparse)
@@ -124,6 +137,7 @@ class Reducer:
             need_bucket=frozenset(need_bucket - bucket_of.keys() - sparse),
             summed=window.summed,
             weight_is_on_device=is_on_device,
+            is_uneven=window.is_uneven,
             claims=window.claims,
         )
 
@@ -145,12 +159,17 @@ class Reducer:
             for index in union.dense | union.dropped:
                 parameters[index].grad = torch.zeros_like(parameters[index])
             return
+        for index in union.dropped & window.in_buckets:
+            if index not in union.dense:
+                parameters[index].grad = None
         if buckets.needed:
             for index in union.dense:
                 if parameters[index].grad is None:
                     parameters[index].grad = buckets.views[index]
         for index, total in others.items():
-            mean = total if is_known_to_be(correction, 1) else total * correction
+            if index not in union.dense and not total.is_sparse and index not in union.sparse:
+                continue
+            mean = total if is_known_to_be(correction, 1) else (total * correction).to(total.dtype)
             parameters[index].grad = add_gradients(parameters[index].grad, mean)
         if backward.set_aside:
             for index in backward.set_aside.keys() & (union.dense | union.sparse):

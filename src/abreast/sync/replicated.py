@@ -43,6 +43,7 @@ class ReplicatedSync(BucketedSync):
         self._windows: dict[int, Window] = {}
         self._partial_sums: dict[int, torch.Tensor] = {}  # those of window 0 that are shown
         self._shown: dict[int, tuple[torch.Tensor, int]] = {}  # `.grad` and its version, in open windows
+        self._zeroed: set[int] = set()  # those of them that the loop has turned into zeros, on this worker
         self._has_float16 = False
 
     @property
@@ -88,6 +89,8 @@ class ReplicatedSync(BucketedSync):
                 continue
             if gradient is shown and index in self._partial_sums:
                 self._tensors[index].grad = torch.zeros_like(shown)  # it must not share the window's memory
+            if gradient is shown:
+                self._zeroed.add(index)
             del self._shown[index]
             self._partial_sums.pop(index, None)
             for window in self._windows.values():
@@ -116,6 +119,10 @@ class ReplicatedSync(BucketedSync):
         elif plan.communicates and self._group.size == 1 and isinstance(plan.weight, torch.Tensor):
             plan = plan._replace(weight=1.0, factor=1.0)  # a pass that pools with no other needs no weight
         window = backward.window
+        while self._zeroed:  # the other workers must get these zeros too
+            index = self._zeroed.pop()
+            if index in backward.set_aside:
+                window.add_outside_buckets(index, torch.zeros_like(backward.set_aside[index]), 1)
         window.weight = window.weight + plan.weight
         window.claims |= plan.claims
         window.summed |= plan.summed and not is_known_to_be(plan.weight, 0)

@@ -35,7 +35,7 @@ class Objection(NamedTuple):
 class Reduction(NamedTuple):
     """What all workers know once a window has been reduced. Parameters are named by index."""
 
-    source: int  # the first worker that had real data
+    source: int | torch.Tensor  # the first worker that had real data; perhaps only the device knows
     dense: frozenset[int]  # the parameters that got a gradient
     sparse: frozenset[int]
 

@@ -28,6 +28,12 @@ class Window:
     in_buckets: set[int] = field(default_factory=set)
     outside_buckets: dict[int, torch.Tensor] = field(default_factory=dict)
     dropped: set[int] = field(default_factory=set)  # dense gradients that had no weight
+    # Where weights may be on the device: that of each pass, and the parameters that it has reached.
+    passes: list[tuple[Scalar, set[int]]] = field(default_factory=list)
+
+    @property
+    def is_uneven(self) -> bool:
+        return any(reached != self.passes[0][1] for _, reached in self.passes[1:])
 
     def set_divisor(self, divisor: float, bucket_views: Mapping[int, torch.Tensor]) -> None:
         if divisor != self.divisor:
