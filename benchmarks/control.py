@@ -1,7 +1,7 @@
 """The control messages of a step, in bytes:  abreast launch --cpu -n 4 benchmarks/control.py
 
-The model has one parameter, so nearly all bytes are control messages. A stream makes the workers agree on
-each turn, and a fractional weight makes the header a message of its own, as it is on accelerators.
+A stream makes the workers agree on each turn, and a fractional weight makes the header a message of its own,
+as it is on accelerators. The bytes of a step with neither are subtracted.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import abreast
 
-WARM_UP, STEPS = 5, 200
+WARM_UP, STEPS = 5, 60
 
 
 class Ones(IterableDataset):
@@ -20,14 +20,17 @@ class Ones(IterableDataset):
         return itertools.repeat(torch.ones(1))
 
 
+def bytes_of_a_step(batches, weight):
+    """By `stats()` and at the interface, for each worker."""
+    for step, batch in enumerate(itertools.islice(batches, WARM_UP + STEPS)):
+        run.backward(model(batch).mean(), weight, batch=())
+        if step == WARM_UP - 1:
+            counted, seen = run.stats()["bytes_sent"], loopback_bytes()
+    counted, seen = run.stats()["bytes_sent"] - counted, (loopback_bytes() - seen) / run.world_size
+    return torch.tensor([counted, seen]) / STEPS
+
+
 run = abreast.Run(transport="torch")
 model, loader = run.prepare(torch.nn.Linear(1, 1, bias=False), DataLoader(Ones(), run.world_size))
-for step, batch in enumerate(itertools.islice(loader, WARM_UP + STEPS)):
-    run.backward(model(batch).mean(), weight=0.5 + run.rank)
-    if step == WARM_UP - 1:
-        counted, seen = run.stats()["bytes_sent"], loopback_bytes()
-counted, seen = run.stats()["bytes_sent"] - counted, (loopback_bytes() - seen) / run.world_size
-run.print(
-    f"{run.world_size} workers, bytes for each worker and step: {run.mean(counted, batch=()) / STEPS:.0f} by "
-    f"stats(), {seen / STEPS:.0f} at the interface"
-)
+counted, seen = bytes_of_a_step(loader, 0.5 + run.rank) - bytes_of_a_step(Ones(), 1)
+run.print(f"{run.world_size} workers: {counted:.0f} bytes by stats(), {seen:.0f} at the interface")

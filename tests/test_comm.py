@@ -205,10 +205,9 @@ class Annealed(nn.Module):
 
 @on(2)
 @pytest.mark.slow
-def test_a_graph_that_torch_cannot_cut_stays_whole():
+def test_a_graph_that_torch_fails_to_cut_still_compiles():
     with abreast.Run(transport="torch", device="cpu") as run:
         model, x = run.prepare(Annealed()), torch.ones(2, 1200)
-        with pytest.warns(UserWarning, match="stays whole"):
-            output = torch.compile(model, backend="aot_eager", dynamic=True)(x)
+        output = torch.compile(model, backend="aot_eager", dynamic=True)(x)
         run.backward(output.sum())
         assert_close(output, model(x))

@@ -26,7 +26,7 @@ from abreast.preemption import StopRequest
 
 T = TypeVar("T")
 
-_SUMMANDS = 8  # numbers for which `all_sum` has room
+_SUMMANDS = 6  # numbers for which `all_sum` has room; in a large group, gloo sends a packet for each
 _MIN_START_SECONDS = 20.0  # workers come to their first call from imports, and seldom together
 
 

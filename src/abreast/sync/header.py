@@ -58,8 +58,12 @@ class Header:
     def send(self, weight: float, plan: BackwardPlan, report: Report) -> Agreement:
         """Agree through a message of its own, of a fixed size. Reports follow only if one has changed."""
         change = None if report == self._reports[self._group.rank] else report
-        total, changed, *counts = self._group.all_sum(self.call, (weight, change is not None, *_counts(plan)))
-        self._check_in_step(counts)
+        active, *counts = _counts(plan)
+        one_change = self._group.size + 1  # more than all active workers, so that one number can count both
+        own = (weight, active + one_change * (change is not None), *counts)
+        total, both, *sums = self._group.all_sum(self.call, own)
+        changed, num_active = divmod(both, one_change)
+        self._check_in_step([num_active, *sums])
         if not changed:
             return self._agree(total, {})
         everyone = self._group.all_gather_object(Call(Op.AFTER_HEADER, "report", self.call.number), change)
