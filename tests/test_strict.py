@@ -183,7 +183,14 @@ LOSSES = {
 
 @on(3, backend="strict")
 @pytest.mark.parametrize("loss_name", LOSSES)
-@pytest.mark.parametrize(("micro", "norm"), [(None, False), (1, False), (None, True)])
+@pytest.mark.parametrize(
+    ("micro", "norm"),
+    [
+        (None, False),
+        pytest.param(1, False, marks=pytest.mark.slow),
+        pytest.param(None, True, marks=pytest.mark.slow),
+    ],
+)
 def test_weights_on_the_device_are_exact(loss_name, micro, norm):
     def train(run):
         model = Branching(norm)
@@ -202,7 +209,11 @@ def test_weights_on_the_device_are_exact(loss_name, micro, norm):
 
 @on(2, backend="strict")
 @pytest.mark.parametrize("loss_name", [*LOSSES, "beside another term"])
-@pytest.mark.parametrize("options", [{}, {"precision": "bf16", "shard_optimizer": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({}, marks=pytest.mark.slow), {"precision": "bf16", "shard_optimizer": True}],
+    ids=str,
+)
 def test_a_steady_step_never_reads_the_device(loss_name, options):
     loss_of = LOSSES.get(loss_name, lambda y, labels: (F.cross_entropy(y, labels.clamp(0)) + y.mean(), None))
     has_norm = loss_name not in ("given", "classes")
