@@ -173,9 +173,8 @@ class BucketedSync(GradientSync):
                 self._pack_waiting(backward, bucket)
             for index, view in self._buckets.views.items():
                 if index not in backward.seen and self._tensors[index].grad is view:
-                    self._tensors[
-                        index
-                    ].grad = view.clone()  # it is from an earlier pass, and yet to be added
+                    # It is from an earlier pass, and yet to be added.
+                    self._tensors[index].grad = view.clone()
             self._buckets.launch_all(backward, backward.schedule)
             self._buckets.wait()
 
@@ -297,9 +296,8 @@ class BucketedSync(GradientSync):
             if gradient is None:
                 continue
             drops = None if backward.plan is None else backward.plan.drops
-            if (
-                gradient.is_sparse and drops is not None and drops.item()
-            ):  # it travels through the hosts anyway
+            # A sparse gradient travels through the hosts, so reading the device costs nothing more.
+            if gradient.is_sparse and drops is not None and drops.item():
                 continue
             if not is_known_to_be(backward.scale, 0):
                 own = gradient.clone() if gradient is self._buckets.views.get(index) else gradient
