@@ -61,6 +61,22 @@ def mse(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 
 
+class Branching(nn.Module):
+    """Few samples take the extra layer, so some workers use it, or none."""
+
+    def __init__(self, norm=False):
+        super().__init__()
+        self.first, self.last = mlp(), nn.Linear(2, 2)
+        self.extra = nn.Linear(2, 2)
+        self.norms = nn.ModuleList(nn.BatchNorm1d(2) if norm else nn.Identity() for _ in range(2))
+
+    def forward(self, x):
+        hidden, chosen = self.norms[0](self.first(x)), x[:, 0] > 1.2
+        if chosen.any():
+            hidden = torch.where(chosen[:, None], self.extra(hidden), hidden)
+        return self.last(self.norms[1](hidden))
+
+
 class Stream(IterableDataset):
     def __init__(self, items):
         self.items = items

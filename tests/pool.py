@@ -10,6 +10,7 @@ import multiprocessing.connection
 import os
 import random
 import tempfile
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -135,6 +136,8 @@ def _serve(rank, size, port, pipe, backend):
     multiprocessing.set_start_method("fork", force=True)
     join_world(None, TIME_LIMIT)
     gc.freeze()  # the imported modules would slow every collection down
+    thread_failures = []
+    threading.excepthook = lambda failure: thread_failures.append(failure.exc_value)
     while True:
         function, args = cloudpickle.loads(pipe.recv_bytes())
         torch.set_default_dtype(torch.float64)
@@ -145,6 +148,8 @@ def _serve(rank, size, port, pipe, backend):
             reply = cloudpickle.dumps((None, function(*args)))
             if strict.device is not None:
                 strict.device.check_idle()
+            if thread_failures:
+                raise AssertionError("another thread has died") from thread_failures[0]
         except BaseException:
             reply = cloudpickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(reply)

@@ -22,26 +22,29 @@ from abreast.comm.watch import Watch
 from abreast.errors import MismatchError, StallError
 
 
-def dawdle(seconds):
-    time.sleep(seconds)
+def dawdle(until):
+    while not until.exists():
+        time.sleep(0.05)
 
 
 @on(3)
 @every_transport
-def test_the_stalled_worker_is_named_with_its_stack(transport):
+def test_the_stalled_worker_is_named_with_its_stack(transport, tmp_path):
     warnings, handler = [], logging.Handler()
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("abreast").addHandler(handler)
-    with abreast.Run(transport=transport, timeout=3) as run:
+    gc.collect()  # ending an earlier test's loader workers would be a stall too
+    with abreast.Run(transport=transport, timeout=6) as run:
         model, loader = run.prepare(mlp(), shuffled())
         with pytest.raises(StallError) as caught:
             for turn, batch in enumerate(loader):
                 if (turn, run.rank) == (2, 1):
-                    dawdle(4.5)
+                    dawdle(until=tmp_path / "2")
                 run.backward(mse(model, batch))
+        (tmp_path / str(run.rank)).touch()
         everyone(None)
     logging.getLogger("abreast").removeHandler(handler)
-    assert caught.value.stalled == [1] and "in dawdle" in str(caught.value)
+    assert caught.value.stalled == [1] and "in dawdle" in str(caught.value), caught.value
     if run.is_main:
         assert re.search(r"for worker 1 \(worker 0 is in backward at .*test_watchdog.py:\d+\)", warnings[0])
 

@@ -64,7 +64,7 @@ class Preparer:
                 case Kind.LOADER if not any(item is own for own in self._loaders):
                     results[index] = self.prepare_loader(item, "samples", "exact")
                 case Kind.MODEL:
-                    self._prepare_model(_torch.uncompiled(item))
+                    self._prepare_model(_torch.compiler.uncompiled(item))
                     self._controller.layers.watch(item)
                 case Kind.OPTIMIZER:
                     self._prepare_optimizer(item)

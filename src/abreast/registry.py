@@ -48,7 +48,7 @@ class Registry:
 
     def add_model(self, model: torch.nn.Module) -> range:
         """Returns the indices of its new parameters. A model that is known may have gained some."""
-        model = _torch.uncompiled(model)
+        model = _torch.compiler.uncompiled(model)
         if not holds(self.models, model):
             self.models.append(Entry(model, Placement.REPLICATED))
         number = next(number for number, entry in enumerate(self.models) if entry.item is model)

@@ -67,7 +67,7 @@ def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str,
     ]
     state = {numbers.get(name, name): own for name, own in saved["state"].items()}
     optimizer.load_state_dict({**saved["extra"], "state": state, "param_groups": groups})
-    _torch.note_step_called(optimizer)  # a resumed run may begin with its scheduler's step
+    _torch.optim.note_step_called(optimizer)  # a resumed run may begin with its scheduler's step
     own_state(optimizer)
 
 

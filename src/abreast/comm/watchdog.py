@@ -164,7 +164,7 @@ class Watchdog:
             return
         try:
             connection.tick()
-        except RuntimeError as error:
+        except dist.DistError as error:
             # The store's host has ended. Waits still time out, though with less to say.
             log.debug("the watchdog lost its store: %s", error)
             with self._lock:

@@ -176,7 +176,7 @@ class Accelerator(Process):
         if self.device_placement if device_placement is None else device_placement:
             model.to(self.device)
         if self.mixed_precision in DTYPES:
-            AutocastForward(_torch.uncompiled(model), self.device, DTYPES[self.mixed_precision])
+            AutocastForward(_torch.compiler.uncompiled(model), self.device, DTYPES[self.mixed_precision])
         if self.use_distributed and any(parameter.requires_grad for parameter in model.parameters()):
             model = Replica(model, self.workers, len(self._prepared.models), self._ddp)
         self._prepared.models.append(model)
@@ -214,12 +214,12 @@ class Accelerator(Process):
     def unwrap_model(
         self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
     ) -> Any:
-        inner = _torch.uncompiled(model)
+        inner = _torch.compiler.uncompiled(model)
         model = inner.module if isinstance(inner, Replica) else model
-        patch = vars(_torch.uncompiled(model)).get("forward")
+        patch = vars(_torch.compiler.uncompiled(model)).get("forward")
         if not keep_fp32_wrapper and isinstance(patch, AutocastForward):
             patch.remove()
-        return model if keep_torch_compile else _torch.uncompiled(model)
+        return model if keep_torch_compile else _torch.compiler.uncompiled(model)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         loss = loss / self.gradient_accumulation_steps

@@ -24,7 +24,8 @@ class Prepared:
 
     def plain_models(self) -> list[torch.nn.Module]:
         return [
-            _torch.uncompiled(model.module if isinstance(model, Replica) else model) for model in self.models
+            _torch.compiler.uncompiled(model.module if isinstance(model, Replica) else model)
+            for model in self.models
         ]
 
     def compressors(self) -> list[Compressor | None]:

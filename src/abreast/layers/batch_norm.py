@@ -79,7 +79,7 @@ class SyncedForward(ForwardPatch):
         twin, replaced = copy.deepcopy((self.module, self.replaced), memo)
         return _CopyForward(twin, replaced, weakref.ref(self._statistics))
 
-    @_torch.eager
+    @_torch.compiler.eager
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.module.training:
             return self.__wrapped__(*args, **kwargs)

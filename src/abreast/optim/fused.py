@@ -17,7 +17,7 @@ Work = tuple[list[torch.Tensor], list[Any], list[Any]]
 
 def is_candidate(optimizer: torch.optim.Optimizer, step: Callable[..., object], device: torch.device) -> bool:
     adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and bool(optimizer.defaults["fused"])
-    return adam and device.type == "cpu" and _torch.is_stock_step(optimizer, step)
+    return adam and device.type == "cpu" and _torch.optim.is_stock_step(optimizer, step)
 
 
 def step_whole(optimizer: torch.optim.Optimizer) -> bool:
@@ -26,12 +26,12 @@ def step_whole(optimizer: torch.optim.Optimizer) -> bool:
     for group in optimizer.param_groups:
         weights = [parameter for parameter in group["params"] if parameter.grad is not None]
         works.append((weights, [p.grad for p in weights], list(map(optimizer.state.get, weights))))
-    return not _torch.has_step_hooks(optimizer) and step(optimizer, works)
+    return not _torch.optim.has_step_hooks(optimizer) and step(optimizer, works)
 
 
 def step(optimizer: torch.optim.Optimizer, works: Sequence[Work]) -> bool:
     """False, with nothing done, where torch's own `step` has more to do, such as making state."""
-    if _torch.is_profiling() or hasattr(optimizer, "found_inf"):  # a GradScaler sets that
+    if _torch.optim.is_profiling() or hasattr(optimizer, "found_inf"):  # a GradScaler sets that
         return False
     groups = optimizer.param_groups
     for group, (_, gradients, states) in zip(groups, works, strict=True):
@@ -40,6 +40,6 @@ def step(optimizer: torch.optim.Optimizer, works: Sequence[Work]) -> bool:
             return False
     for group, work in zip(groups, works, strict=True):
         if work[0]:
-            _torch.fused_adam_(group, *work)
-    _torch.note_step_called(optimizer)
+            _torch.optim.fused_adam_(group, *work)
+    _torch.optim.note_step_called(optimizer)
     return True

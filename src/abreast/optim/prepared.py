@@ -60,7 +60,7 @@ class PreparedOptimizer:
         del step.__wrapped__  # it is bound, and would give the wrong signature
         step.abreast = self  # type: ignore[attr-defined]
         self._patches = {"step": types.MethodType(step, optimizer)}
-        if (zero_grad := _torch.lean_zero_grad(optimizer)) is not None:
+        if (zero_grad := _torch.optim.lean_zero_grad(optimizer)) is not None:
             self._patches["zero_grad"] = zero_grad
         vars(optimizer).update(self._patches)
 
@@ -80,7 +80,7 @@ class PreparedOptimizer:
 
     def skip(self) -> None:
         """In place of `apply`."""
-        _torch.note_step_called(self.optimizer)
+        _torch.optim.note_step_called(self.optimizer)
 
     def release(self) -> None:
         """The optimizer goes on as a plain one. If it holds only a part of its state, it refuses to."""
@@ -94,7 +94,7 @@ class PreparedOptimizer:
                 if self._replaced[name] is not None:
                     attributes[name] = self._replaced[name]
         if self._replaced["step"] is None:
-            _torch.unpatch_under_scheduler(self.optimizer, self._patches["step"].__func__)
+            _torch.optim.unpatch_under_scheduler(self.optimizer, self._patches["step"].__func__)
         if self.sharded is not None:
             self.sharded.release()
 

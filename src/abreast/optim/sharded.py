@@ -95,7 +95,7 @@ class ShardedStep:
         self.shards: dict[int, Shard] = {}  # by the id of the parameter
         self._group = group
         self._optimizer = optimizer
-        self._own_step = _torch.without_hooks(optimizer, step)
+        self._own_step = _torch.optim.without_hooks(optimizer, step)
         self._fused = fused.is_candidate(optimizer, step, group.device)
         self._index_of = parameters.index_of
         self._call = Call(Op.OPTIMIZER_STEP, number=number)
@@ -114,13 +114,13 @@ class ShardedStep:
 
     def __call__(self, **options: Any) -> Any:
         group = self._group
-        _torch.run_step_hooks(self._optimizer, self._own_step, after=False)
+        _torch.optim.run_step_hooks(self._optimizer, self._own_step, after=False)
         if self._has_own_transport and not group.inside_join:
             group.watch.enter(self._call)
         elif len(active := group.all_gather_alike(self._call, None)) < group.size:
             self._update_joined_workers(min(active))
         result = self._step(options)
-        _torch.run_step_hooks(self._optimizer, self._own_step, after=True)
+        _torch.optim.run_step_hooks(self._optimizer, self._own_step, after=True)
         return result
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:
@@ -235,7 +235,7 @@ class ShardedStep:
             for group, (pieces, _, _) in zip(groups, works, strict=True):
                 group["params"] = pieces
             state.update(lent)
-            _torch.note_step_called(self._optimizer)
+            _torch.optim.note_step_called(self._optimizer)
             return self._own_step(**options)
         finally:
             for group, parameters in zip(groups, originals, strict=True):

@@ -17,7 +17,7 @@ from abreast.sequence.plans import plan_causal_with_mask
 from abreast.sequence.reshard import check_alike, describe
 
 
-@_torch.eager
+@_torch.compiler.eager
 def sequence_attention(
     query: torch.Tensor,
     key: torch.Tensor,

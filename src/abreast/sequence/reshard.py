@@ -21,7 +21,7 @@ class ReshardLayer(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, object]) -> "ReshardLayer":
         return type(self)(self.group)  # a process group cannot be copied
 
-    @_torch.eager
+    @_torch.compiler.eager
     def forward(self, x: torch.Tensor, split_axis: int = 1, concat_axis: int = 2) -> torch.Tensor:
         """Worker r gets piece r of `split_axis` from everyone, joined in rank order along `concat_axis`.
 

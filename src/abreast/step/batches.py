@@ -115,7 +115,7 @@ class Batches:
             self._for_backward = [*self._for_backward[-_MAX_FORWARDS:], evidence]
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
-                    _torch.metadata(tensor.grad_fn)[_MARK] = evidence
+                    _torch.graph.metadata(tensor.grad_fn)[_MARK] = evidence
 
     def note_backward(self, attribution: Attribution) -> None:
         self._backward_is_stale, self.last_was_evaluation = True, False
@@ -230,12 +230,12 @@ class Batches:
             if node in seen:
                 continue
             seen.add(node)
-            if (mark := _torch.metadata(node).get(_MARK)) is not None:
+            if (mark := _torch.graph.metadata(node).get(_MARK)) is not None:
                 evidence |= mark
                 continue
             inputs = [inner for inner, _ in node.next_functions]
             stack += filter(None, inputs)
-            for tensor in _torch.saved_inputs(node):
+            for tensor in _torch.graph.saved_inputs(node):
                 if (issued := self.book.find(tensor)) is not None:
                     known.add(issued)
                 elif None in inputs and not tensor.requires_grad:

@@ -28,13 +28,13 @@ class LossReading(NamedTuple):
         """Where the device alone knows, by the number of labels."""
         if self.entropy is None or not isinstance(self.targets, torch.Tensor):
             return is_known_to_be(self.targets, 1)
-        labels, _, _ = _torch.saved_targets(self.entropy)
+        labels, _, _ = _torch.graph.saved_targets(self.entropy)
         return labels is not None and labels.numel() == 1
 
     @property
     def is_flat_without_targets(self) -> bool:
         """Whether, if it has none, its gradient is zero. Classes of weight 0 would give NaN."""
-        return self.entropy is not None and _torch.saved_targets(self.entropy)[2] is None
+        return self.entropy is not None and _torch.graph.saved_targets(self.entropy)[2] is None
 
 
 def read_loss(loss: torch.Tensor, rows: int | None, unread: Unread | None) -> LossReading:
@@ -42,7 +42,7 @@ def read_loss(loss: torch.Tensor, rows: int | None, unread: Unread | None) -> Lo
     root = loss.grad_fn
     if root is None:
         return LossReading()
-    if is_cross_entropy_mean(root) and (count := _torch.saved_total_weight(root)) is not None:
+    if is_cross_entropy_mean(root) and (count := _torch.graph.saved_total_weight(root)) is not None:
         return LossReading(as_scalar(count, unread), root)  # the usual loss needs no search
     terms = list(terms_of(root, rows))
     entropies = [term for term in terms if is_cross_entropy_mean(term.node)]
@@ -65,9 +65,9 @@ def read_loss(loss: torch.Tensor, rows: int | None, unread: Unread | None) -> Lo
 
 def _count_of(node: Node) -> torch.Tensor | None:
     """None if a backward pass has freed it unread."""
-    metadata = _torch.metadata(node)
+    metadata = _torch.graph.metadata(node)
     if _COUNT not in metadata:
-        metadata[_COUNT] = _torch.saved_total_weight(node)
+        metadata[_COUNT] = _torch.graph.saved_total_weight(node)
     return metadata[_COUNT]
 
 
@@ -87,7 +87,7 @@ def _read_scaled_entropy(term: Term, count: Scalar) -> LossReading:
 def _have_the_same_targets(entropies: list[Term], counts: tuple[Scalar, ...]) -> bool:
     """As several heads may. They count as one then."""
     targets, ignored, class_weights = zip(
-        *(_torch.saved_targets(term.node) for term in entropies), strict=True
+        *(_torch.graph.saved_targets(term.node) for term in entropies), strict=True
     )
     if not _are_one_tensor(targets):
         return False

@@ -78,7 +78,7 @@ def terms_of(root: Node, rows: int | None) -> Iterator[Term]:
         elif not inputs or is_torch_sum(node, rows) or not all(map(_holds_scalars, inputs)):
             yield term
         elif kind == "Mean":
-            share = Factor(1 / math.prod(_torch.output_shape(inputs[0])), is_tensor=False)
+            share = Factor(1 / math.prod(_torch.graph.output_shape(inputs[0])), is_tensor=False)
             stack.append(Term(inputs[0], (*term.factors, share), term.is_linear))
         elif kind in _KEEP_VALUE or kind in _GUARDS or kind in _ADDITIONS:
             stack += [term._replace(node=inner) for inner in reversed(inputs)]
@@ -93,17 +93,17 @@ def kind_of(node: Node) -> str:
 
 
 def is_cross_entropy_mean(node: Node) -> bool:
-    return kind_of(node) in ("NllLoss", "NllLoss2D") and _torch.saved_reduction(node) == MEAN
+    return kind_of(node) in ("NllLoss", "NllLoss2D") and _torch.graph.saved_reduction(node) == MEAN
 
 
 def is_torch_sum(node: Node, rows: int | None) -> bool:
     """Whether it is one of torch's losses with reduction="sum", over samples and not over a parameter."""
-    if _torch.saved_reduction(node) == SUM:
-        return _torch.accumulated_tensor(_inputs(node)[0]) is None
+    if _torch.graph.saved_reduction(node) == SUM:
+        return _torch.graph.accumulated_tensor(_inputs(node)[0]) is None
     if type(node).__name__ != "SumBackward0" or not rows:
         return False
-    shape, chain = _torch.reduced_shape(node), _chain(node, 5)
-    leaves = [leaf for inner in chain[:4] if (leaf := _torch.accumulated_tensor(inner)) is not None]
+    shape, chain = _torch.graph.reduced_shape(node), _chain(node, 5)
+    leaves = [leaf for inner in chain[:4] if (leaf := _torch.graph.accumulated_tensor(inner)) is not None]
     if not shape or shape[0] % rows or any(leaf.shape == shape for leaf in leaves):
         return False
     return _kinds(chain).startswith(_TORCH_SUMS)
@@ -117,7 +117,7 @@ def leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
         if node not in seen:
             seen.add(node)
             stack += _inputs(node)
-            if (leaf := _torch.accumulated_tensor(node)) is not None:
+            if (leaf := _torch.graph.accumulated_tensor(node)) is not None:
                 yield leaf
 
 
@@ -139,7 +139,7 @@ def _kinds(chain: list[Node]) -> str:
 
 def _holds_scalars(node: Node, depth: int = 0) -> bool:
     """Whether it is one, or a vector that was filled with some."""
-    shape = _torch.output_shape(node)
+    shape = _torch.graph.output_shape(node)
     if len(shape) > 1:
         return False
     if math.prod(shape) == 1:
@@ -154,7 +154,7 @@ def _factor_of(node: Node, kind: str) -> Factor | None:
     constant_sides = [side for side, (inner, _) in enumerate(node.next_functions) if inner is None]
     if kind not in ("Mul", "Div") or len(_inputs(node)) > 1 or (kind == "Div" and constant_sides == [0]):
         return None
-    value, is_tensor = _torch.saved_constant(node, is_first=constant_sides == [0])
+    value, is_tensor = _torch.graph.saved_constant(node, is_first=constant_sides == [0])
     return Factor(value, is_tensor, divides=kind == "Div")
 
 

@@ -28,7 +28,7 @@ class _StandIn:
     def bucket_bytes_cap(self) -> int:
         """The compiler is about to cut. It fails on some graphs, as with a float on both sides."""
         if self.undo_fallback is None:
-            self.undo_fallback = _torch.compile_uncut_on_failure(self, _warn_of_failure)
+            self.undo_fallback = _torch.compiler.compile_uncut_on_failure(self, _warn_of_failure)
         return max(_MIN_BYTES, *self.caps.values())
 
 
@@ -37,13 +37,13 @@ _stand_in = _StandIn()
 
 def start_cutting(strategy: object, cap: int) -> None:
     _stand_in.caps[strategy] = cap
-    _torch.replace_active_ddp_module(None, _stand_in)
+    _torch.compiler.replace_active_ddp_module(None, _stand_in)
 
 
 def stop_cutting(strategy: object) -> None:
     _stand_in.caps.pop(strategy, None)
     if not _stand_in:
-        _torch.replace_active_ddp_module(_stand_in, None)
+        _torch.compiler.replace_active_ddp_module(_stand_in, None)
         undo, _stand_in.undo_fallback = _stand_in.undo_fallback, None
         if undo is not None:
             undo()

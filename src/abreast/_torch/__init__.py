@@ -1,0 +1,183 @@
+"""Every private or version-dependent torch call that the library makes, here and in the submodules."""
+
+import datetime
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from abreast._torch import compiler as compiler
+from abreast._torch import graph as graph
+from abreast._torch import optim as optim
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+foreach_copy_ = torch._foreach_copy_
+foreach_add_ = torch._foreach_add_
+foreach_mul_ = torch._foreach_mul_
+
+_ONEDNN_ELEMENTS = 1 << 17  # below this, setting a product up costs more than it saves
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def connect_to_store(prefix: str) -> Any:
+    """A new connection to the job's store. torch's stubs know neither `clone` nor that values are bytes."""
+    return dist.PrefixStore(prefix, default_store().clone())  # type: ignore[attr-defined]
+
+
+def device_mesh(device: torch.device, axes: dict[str, int]) -> DeviceMesh:
+    """All workers as a mesh with axes of these sizes, of which one may be -1. It makes no process groups."""
+    ranks = torch.arange(dist.get_world_size(), device="cpu").view(*axes.values())
+    return DeviceMesh(device.type, ranks, mesh_dim_names=tuple(axes), _init_backend=False)
+
+
+def private_gloo(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A gloo group outside torch's registry: only its members make it, and it goes when dropped.
+
+    It practically never times out, because the watchdog does that and can say why.
+    """
+    return dist.ProcessGroupGloo(store, rank, size, datetime.timedelta(days=20))  # type: ignore[attr-defined, return-value]
+
+
+def backward(loss: torch.Tensor, scale: float, retain_graph: bool) -> None:
+    """`(loss * scale).backward()`, without the checks that take a thirtieth of a small model's step."""
+    seed = torch.full_like(loss, scale)
+    unusual = torch.overrides.has_torch_function_unary(loss) or torch._C._are_functorch_transforms_active()
+    if unusual or loss.is_complex() or torch.compiler.is_compiling():
+        loss.backward(None if scale == 1 else seed, retain_graph)
+    else:
+        torch.autograd.graph._engine_run_backward(
+            (loss,), (seed,), bool(retain_graph), False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside an autograd hook: call back once the outermost backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: _at_end_of_pass(callback))
+
+
+def _at_end_of_pass(callback: Callable[[], None]) -> None:
+    node = torch._C._current_autograd_node()
+    followers = [] if node is None else [edge for edge, _ in node.next_functions if edge is not None]
+    if not followers:
+        callback()
+        return
+
+    # This pass ran inside a node of another (reentrant checkpointing). Hop outwards.
+    def hop(_: Any) -> None:
+        for handle in handles:
+            handle.remove()
+        after_backward(callback)
+
+    handles = [follower.register_prehook(hop) for follower in followers]
+
+
+def accumulate_hooks(parameter: torch.Tensor) -> list[Any]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It goes up with each change in place."""
+    return tensor._version
+
+
+def replace_call(module: torch.nn.Module, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Through the slot of `Module.compile`, which copies and pickles leave out. Returns what was in it."""
+    replaced, module._compiled_call_impl = module._compiled_call_impl, call
+    return replaced
+
+
+def restore_call(
+    module: torch.nn.Module, call: Callable[..., Any], replaced: Callable[..., Any] | None
+) -> None:
+    if module._compiled_call_impl is call:
+        del module._compiled_call_impl
+        if replaced is not None:
+            module._compiled_call_impl = replaced
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own buffers that are part of its `state_dict`."""
+    return {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
+
+
+def alias(flat: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
+    """Part of `flat`, laid out as `like`, behind a storage of its own so that it saves alone."""
+    start = (flat.storage_offset() + offset) * flat.element_size()
+    storage = flat.untyped_storage()[int(start) : int(start) + like.nbytes]
+    return flat.new_empty(0).set_(storage, 0, like.shape, dense_strides(like))
+
+
+def move_storage(tensor: torch.Tensor, place: torch.Tensor) -> None:
+    """Move a tensor into the memory of `place`, which is used up, and take its aliases along.
+
+    That keeps a `state_dict` that was taken earlier current. Where it cannot be done, the tensor stays.
+    """
+    old, new = tensor.untyped_storage(), place.untyped_storage()
+    fits = old.nbytes() == new.nbytes() > 0 and tensor.stride() == place.stride()
+    if fits and old.resizable() and hasattr(old, "_swap_data_ptr_"):  # torch 2.11 lacks it
+        place.copy_(tensor.detach())
+        old._swap_data_ptr_(new)
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor has the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` count too
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The strides of a gapless tensor with the same memory format, as autograd gives gradients."""
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def thin_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right`, for a large matrix and a thin one.
+
+    On AMD's processors oneDNN beats MKL, which `@` uses: with AVX-512 always, and with AVX2 when
+    the large matrix is on the left. On Intel's, MKL wins.
+    """
+    if (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and torch.backends.mkldnn.enabled
+        and (
+            (left.numel() >= _ONEDNN_ELEMENTS and _onednn_level() in ("AVX2", "AVX512"))
+            or (right.numel() >= _ONEDNN_ELEMENTS and _onednn_level() == "AVX512")
+        )
+    ):
+        return torch.ops.mkldnn._linear_pointwise.default(left.contiguous(), right.T, None, "none", [], "")
+    return left @ right
+
+
+@functools.cache
+def _onednn_level() -> str | None:
+    """The instruction set, on a processor where oneDNN may be the better choice."""
+    if (
+        "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+        or not torch.backends.mkldnn.is_available()
+    ):
+        return None
+    return torch.backends.cpu.get_cpu_capability()
+
+
+def show_dataset_to_loader_worker(dataset: object) -> None:
+    """Make `get_worker_info().dataset` the user's data set, and not our wrapper around it."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def pin_memory(data: Any) -> Any:
+    return torch.utils.data._utils.pin_memory.pin_memory(data)

@@ -1,0 +1,45 @@
+"""Working with `torch.compile`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside a `torch.compile` wrapper, or the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def replace_active_ddp_module(old: object, new: Any) -> None:
+    """The compiler cuts its graphs at this object's `bucket_bytes_cap`."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    if ddp._active_ddp_module is old:
+        ddp._active_ddp_module = new
+
+
+def compile_uncut_on_failure(module: object, report: Callable[[Exception], None]) -> Callable[[], None]:
+    """While `module` is the active one. Returns what undoes this."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    cutter: Any = DDPOptimizer
+    stock = cutter.compile_fn
+
+    def compile_fn(self: Any, graph: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
+        try:
+            return stock(self, graph, *args, **options)
+        except (AttributeError, AssertionError, KeyError, NotImplementedError) as error:
+            if torch.nn.parallel.DistributedDataParallel._active_ddp_module is not module:
+                raise
+            compiled = self.backend_compile_fn(graph, *args, **options)
+            report(error)
+            return compiled
+
+    cutter.compile_fn = compile_fn
+    return functools.partial(setattr, cutter, "compile_fn", stock)
+
+
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `torch.compile` out of a function, without importing the compiler until it is called."""
+    return torch._disable_dynamo(function)

@@ -1,0 +1,82 @@
+"""Reading what the nodes of an autograd graph have saved."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+
+def saved_reduction(node: Node) -> int | None:
+    return getattr(node, "_saved_reduction", None)
+
+
+def _saved(node: Node, name: str) -> Any:
+    """None once a backward pass has freed it."""
+    try:
+        return getattr(node, f"_saved_{name}")
+    except RuntimeError:
+        return None
+
+
+def saved_total_weight(node: Node) -> torch.Tensor | None:
+    """Of a negative log-likelihood: its targets, without ignored ones and with their classes' weights."""
+    total = _saved(node, "total_weight")
+    return None if total is None else total.detach()
+
+
+def saved_targets(node: Node) -> tuple[torch.Tensor | None, int | None, torch.Tensor | None]:
+    """Likewise: the targets, the one that is ignored, and the classes' weights."""
+    return _saved(node, "target"), _saved(node, "ignore_index"), _saved(node, "weight")
+
+
+def saved_constant(node: Node, is_first: bool) -> tuple[float | torch.Tensor, bool]:
+    """Of a product or a quotient: one side, or NaN if it is no single number; and whether it was a tensor."""
+    value = _saved(node, "self" if is_first else "other")
+    if not isinstance(value, torch.Tensor):
+        return (math.nan if value is None else value), False
+    # torch wraps a Python number in a tensor that any other overrules in type promotion.
+    narrow = torch.zeros((), dtype=torch.float16 if value.is_floating_point() else torch.int8, device="cpu")
+    if value.dtype.itemsize == 8 and torch.result_type(value, narrow) == narrow.dtype:
+        return value.item(), False
+    return (value if value.numel() == 1 else math.nan), True
+
+
+def reduced_shape(node: Any) -> tuple[int, ...]:
+    """Of the input of a sum or a mean over all axes."""
+    return tuple(node._saved_self_sym_sizes)
+
+
+def output_shape(node: Any) -> tuple[int, ...]:
+    metadata = node._input_metadata[0]
+    return (0, 0) if metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def metadata(node: Node) -> dict[str, Any]:
+    """torch's stubs take it for a method."""
+    return node.metadata  # type: ignore[return-value]
+
+
+def accumulated_tensor(node: Node) -> torch.Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[attr-defined]
+
+
+def saved_inputs(node: Node) -> list[torch.Tensor]:
+    """What a node has saved of its inputs. Tensors that hooks have packed, as in checkpointing, stay so."""
+    tensors = []
+    for name in _saved_names(type(node)):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # an earlier backward has freed them
+            continue
+        for one in saved if isinstance(saved, tuple) else (saved,):
+            if one is not None and one.unpack_hook is None and isinstance(one.data, torch.Tensor):
+                tensors.append(one.data)
+    return tensors
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    outputs = ("_raw_saved_result", "_raw_saved_total_weight")
+    return [name for name in dir(kind) if name.startswith("_raw_saved_") and not name.startswith(outputs)]
