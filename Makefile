@@ -14,7 +14,7 @@ test: lint
 test-all: lint test-strict
 	$(PYTEST)
 
-STRICT := exactness batch_norm join sharded gradients precision compression resume reshard sequence_models sequence_masks metrics compat
+STRICT := exactness batch_norm join sharded gradients precision compression resume reshard sequence_models sequence_masks metrics compat chunks bitwise coupled
 
 test-strict: .venv/.developing
 	$(PYTEST) --backend strict -m "not slow" $(STRICT:%=tests/test_%.py)
@@ -41,6 +41,8 @@ bench-all: .venv/.developing
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/overheads.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/sequence.py
 	$(BIN)/python benchmarks/sequence.py --memory
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/chunks.py
+	$(BIN)/python benchmarks/chunks.py --memory
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/abreast launch --cpu -n 4 benchmarks/control.py
 	$(BIN)/abreast launch --cpu -n 16 benchmarks/control.py

@@ -29,7 +29,8 @@ def work(workload, name, steps):
     return held, torch.accelerator.max_memory_allocated() / 1e6 if run.device.type != "cpu" else 0
 
 
-def measure(*arguments):
+def peak_memory(function, *arguments):
+    """The mean peak in MB of two new workers that run the function, and worker 0's result."""
     peaks, done = {}, threading.Event()
 
     def sample():
@@ -43,11 +44,16 @@ def measure(*arguments):
 
     (sampler := threading.Thread(target=sample)).start()
     try:
-        (early, late), device = abreast.launch(work, arguments, num_workers=2)[0]
+        result = abreast.launch(function, arguments, num_workers=2)[0]
     finally:
         done.set()
         sampler.join()
-    return f"{statistics.mean(sorted(peaks.values())[-2:]):.0f} | {device:.0f} | {late - early:+.1f}"
+    return statistics.mean(sorted(peaks.values())[-2:]), result
+
+
+def measure(*arguments):
+    peak, ((early, late), device) = peak_memory(work, *arguments)
+    return f"{peak:.0f} | {device:.0f} | {late - early:+.1f}"
 
 
 if __name__ == "__main__":

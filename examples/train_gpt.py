@@ -2,9 +2,11 @@
 
 python examples/train_gpt.py
 abreast launch -n 2 examples/train_gpt.py --text book.txt --checkpoints checkpoints
+abreast launch -n 3 examples/train_gpt.py --dropout 0.1 --bitwise --updates 500
 """
 
 import argparse
+import hashlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,8 +22,9 @@ BATCH_SIZE, LEARNING_RATE = 16, 3e-3
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, dropout):
         super().__init__()
+        self.drop = nn.Dropout(dropout)
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
         self.out = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(
@@ -31,16 +34,16 @@ class Block(nn.Module):
     def forward(self, x):
         query, key, value = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        x = x + self.drop(self.out(attended.transpose(1, 2).flatten(2)))
+        return x + self.drop(self.mlp(x))
 
 
 class GPT(nn.Module):
-    def __init__(self):
+    def __init__(self, dropout=0.0):
         super().__init__()
         self.bytes = nn.Embedding(256, WIDTH)
         self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
+        self.blocks = nn.Sequential(*(Block(dropout) for _ in range(LAYERS)))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, tokens):
@@ -74,7 +77,16 @@ def loss_of(model, windows):
 @torch.no_grad()
 def validate(run, model, loader):
     """Every window is scored once, however the last batch divides."""
-    return torch.cat([run.gather(loss_of(model, windows)) for windows in loader]).mean().item()
+    model.eval()
+    losses = torch.cat([run.gather(loss_of(model, windows)) for windows in loader])
+    model.train()
+    return losses.mean().item()
+
+
+def digest(model):
+    """The SHA-256 of the weights."""
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
+    return hashlib.sha256(weights.numpy().tobytes()).hexdigest()
 
 
 @torch.no_grad()
@@ -86,23 +98,38 @@ def generate(model, prompt, length, device):
     return bytes(tokens[0].tolist()).decode(errors="replace")
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="default: the language reference that ships with Python")
-    parser.add_argument("--epochs", type=int, default=2)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=int, default=2)
+    length.add_argument("--updates", type=int)
     parser.add_argument("--checkpoints", type=Path, help="save into this folder, and resume from it")
     parser.add_argument("--compression", choices=["fp16", "bf16", "int8", "powersgd"])
+    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--bitwise", action="store_true", help="the same bits on any number of workers")
+    parser.add_argument("--chunk-size", type=int, help="default: 4 with --dropout or --bitwise, else none")
+    parser.add_argument("--transport", choices=["auto", "torch"], default="auto")
     args = parser.parse_args()
     if args.text and not args.text.is_file():
         parser.error(f"{args.text} is not a file")
+    if args.updates is not None and args.updates < 1:
+        parser.error("--updates must be 1 or more")
+    if args.chunk_size is None and (args.dropout or args.bitwise):
+        args.chunk_size = 4
+    return args
 
-    run = abreast.Run(seed=0, compression=args.compression)
+
+def main():
+    args = parse_arguments()
+    run = abreast.Run(seed=0, compression=args.compression, bitwise=args.bitwise, transport=args.transport)
     torch.manual_seed(0)
     train_windows, validation_windows = read_windows(args.text)
     loader = DataLoader(train_windows, BATCH_SIZE, shuffle=True)  # the global batch
     validation = DataLoader(validation_windows, 8 * BATCH_SIZE)
-    model = GPT()
-    optimizer, scheduler = make_optimizer(model, args.epochs * len(loader))
+    model = GPT(args.dropout)
+    updates = args.updates or args.epochs * len(loader)
+    optimizer, scheduler = make_optimizer(model, updates)
     model, optimizer, scheduler, loader, validation = run.prepare(
         model, optimizer, scheduler, loader, validation
     )
@@ -111,11 +138,11 @@ def main():
     run.print(f"{run.world_size} worker(s) on {run.device.type}, transport: {run.transport}")
     run.print(f"update {run.step}: validation loss {validate(run, model, validation):.4f}")
 
-    for epoch in range(loader.epoch, args.epochs):
-        for windows in run.progress(
-            loader, desc=f"epoch {epoch + 1}", initial=run.step - epoch * len(loader)
-        ):
-            run.backward(loss_of(model, windows).mean())
+    while run.step < updates:
+        steps = loader.steps(chunk_size=args.chunk_size)
+        for step in run.progress(steps, desc=f"epoch {loader.epoch + 1}", initial=run.step % len(loader)):
+            for windows in step:
+                run.backward(loss_of(model, windows).mean())
             run.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
@@ -127,12 +154,16 @@ def main():
                 if run.should_stop:
                     run.print(f"Asked to stop; saved update {run.step}")
                     return
+            if run.step == updates:
+                break
     if args.checkpoints:
         run.save(args.checkpoints)
 
     run.print(f"update {run.step}: final validation loss {validate(run, model, validation):.4f}")
+    if args.bitwise:
+        run.print(f"SHA-256 of the weights: {digest(model)}")
     if run.is_main:
-        print("\n" + generate(model, "The ", 300, run.device) + "\n")
+        print("\n" + generate(model.eval(), "The ", 300, run.device) + "\n")
     run.close()
 
 

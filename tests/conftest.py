@@ -23,5 +23,8 @@ def pytest_configure(config):
     pool.default_backend = config.getoption("backend")
 
 
-def pytest_sessionfinish():
+@pytest.fixture(scope="module", autouse=True)
+def new_pools():
+    """Files run in another order each time, so none may see what another has left in the workers."""
+    yield
     pool.close_all()

@@ -9,8 +9,9 @@ from torch import nn
 
 import abreast
 
-fault, folder = sys.argv[1:]
-run = abreast.Run(compression="int8")
+fault, folder, *options = sys.argv[1:]
+run = abreast.Run(bitwise=True) if "bitwise" in options else abreast.Run(compression="int8")
+own = seeded(2)
 if fault != "unseeded":
     torch.manual_seed(0)
 middle = nn.BatchNorm1d(6) if fault == "batch norm" else nn.Dropout(0.1 * (fault == "dropout"))
@@ -30,12 +31,15 @@ batch_size = 8 * (run.world_size if fault == "batch size" else 1)
 loader = torch.utils.data.DataLoader(tokens, batch_size, shuffle=True, collate_fn=collate)
 model, optimizer, loader = run.prepare(model, optimizer, loader)
 run.load(folder)
-for step in loader.steps(2 if fault == "batch norm" else None):
+cut = {"chunk_size": 3} if options else {"micro_batch_size": 2 if fault == "batch norm" else None}
+for step in loader.steps(**cut):
     for x, gain in step:
         y = x.roll(1, 1).masked_fill(x < 4, -100)
         logits = model(x) * gain
         if fault == "noise":
             logits = logits + torch.randn_like(logits)
+        if fault in ("own generator", "last bits"):
+            logits = logits + torch.randn(logits.shape, generator=own) * (1e-6 if fault == "last bits" else 1)
         if fault == "coupled":
             logits = logits - logits.mean(0)
         if fault == "buffer":

@@ -13,12 +13,12 @@ slow = pytest.mark.slow
     [
         ("weight", r"at update 1, in 0\.weight.*\n.*weight is missing"),
         pytest.param("drift", r"at update 3, in 2\.bias.*\n.*replicas that drifted", marks=slow),
-        pytest.param("dropout", r"Dropout: left on(.*\n)+Likely cause: dropout", marks=slow),
+        pytest.param("dropout", r"Dropout: left on(.*\n)+Likely cause: dropout.*chunk_size", marks=slow),
         pytest.param("unseeded", "an unseeded model", marks=slow),
         pytest.param("sum", 'reduction="sum"', marks=slow),
         pytest.param("bare", "a bare loss.backward", marks=slow),
         pytest.param("hook", "cause: a hook", marks=slow),
-        pytest.param("coupled", "couples the samples", marks=slow),
+        pytest.param("coupled", "couples the samples.*backward_coupled", marks=slow),
         pytest.param("batch norm", "BatchNorm under micro-batches", marks=slow),
         pytest.param("augmentation", "data that differs", marks=slow),
         pytest.param("noise", "random draws inside the loop", marks=slow),
@@ -37,6 +37,22 @@ def test_verify_passes_a_sound_script_and_leaves_its_checkpoints_alone(tmp_path)
     result = cli("verify", "-n", 2, "--no-dropout", ROOT / "tests/planted.py", "dropout", tmp_path)
     assert result.returncode == 0 and "SAME: the first 5 updates" in result.stdout, result.stdout
     assert "Dropout: switched off" in result.stdout and not list(tmp_path.iterdir())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "option", "expected"),
+    [
+        ("dropout", "chunks", r"Dropout: left on(.*\n)+SAME.*up to rounding"),
+        ("dropout", "bitwise", "SAME.*bit for bit"),
+        ("own generator", "chunks", "DIFFERENT.*\n.*a generator of the script's own"),
+        ("last bits", "chunks", "SAME"),
+        ("last bits", "bitwise", "DIFFERENT.*not bit for bit"),
+    ],
+)
+def test_verify_on_chunks(tmp_path, fault, option, expected):
+    result = cli("verify", "-n", 3, ROOT / "tests/planted.py", fault, tmp_path, option)
+    assert result.returncode == ("SAME" not in expected) and re.search(expected, result.stdout), result.stdout
 
 
 @slow

@@ -37,14 +37,22 @@ def given(batch_size=12):
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
 
 
-def plain(epochs=1, *, batch_size=12, clip=None, schedule=False, tolerance=1e-9):
+def classifying(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def contrastive(model, x, _):
+    return -(model(x) @ model(-x).T).log_softmax(1).diagonal().mean()
+
+
+def plain(epochs=1, *, loss=classifying, batch_size=12, clip=None, schedule=False, tolerance=1e-9):
     """A check that the model ends where the plain loop with these settings does."""
 
     def check(names):
         model, optimizer, scheduler, loader = given(batch_size).values()
         for _ in range(epochs):
             for x, y in loader:
-                F.cross_entropy(model(x), y).backward()
+                loss(model, x, y).backward()
                 if clip:
                     torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
                 optimizer.step()
@@ -120,10 +128,14 @@ def asserts_for_itself(names):
 CHECKS = {
     "README-0": plain(3),
     "README-1": plain(3),
-    "README-2": imports_ours,
+    "README-2": plain(),
+    "README-3": imports_ours,
     "accelerate-0": as_under_accelerate,
     "checkpoints-0": plain(3),
     "checkpoints-1": plain(0),
+    "chunks-0": plain(),
+    "chunks-1": plain(loss=contrastive),
+    "chunks-2": plain(loss=contrastive),
     "compression-0": plain(tolerance=2e-3),
     "compression-1": sends_signs,
     "compression-2": plain(0),
@@ -148,6 +160,8 @@ def execute(name, code, folder):
     with contextlib.chdir(folder):
         exec(code, names)
         CHECKS[name](names)
+    if "run" in names:
+        names["run"].close()
 
 
 @pytest.mark.parametrize(("name", "code", "alone"), list(blocks()))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import psutil
 import pytest
 import torch
 from common import ROOT, cli, command
@@ -59,7 +60,13 @@ def test_distilgpt2_gives_the_same_loss_split_and_whole():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
-    [["train_gpt.py"], ["classify_digits.py"], ["finetune_long.py", "--sequence-parallel=2", "--length=64"]],
+    [
+        ["train_gpt.py"],
+        ["train_gpt.py", "--dropout=0.1", "--bitwise"],
+        ["classify_digits.py"],
+        ["finetune_long.py", "--sequence-parallel=2", "--length=64"],
+        ["finetune_pairs.py", "--pairs", EXAMPLES / "pairs.csv"],
+    ],
 )
 def test_verify_passes_the_examples(arguments):
     result = cli("verify", "--updates=3", EXAMPLES / arguments[0], *arguments[1:])
@@ -77,3 +84,62 @@ def test_gpt_saves_when_asked_to_stop(text, tmp_path):
         next(line for line in process.stdout if line.startswith("update 200"))
         process.send_signal(signal.SIGTERM)
         assert "Asked to stop" in process.communicate()[0] and process.returncode == 0
+
+
+BITWISE = ["train_gpt.py", "--dropout", 0.1, "--bitwise"]
+
+
+def digest_of(output):
+    return re.search(r"SHA-256 of the weights: (\w+)", output)[1]
+
+
+def test_gpt_with_dropout_has_the_same_bits_on_1_and_3_workers(text):
+    outputs = [call(workers, output_of, *BITWISE, "--text", text, "--updates", 9)[0] for workers in (1, 3)]
+    assert digest_of(outputs[0]) == digest_of(outputs[1])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_gpt_keeps_its_bits_for_500_updates_and_across_a_kill(tmp_path):
+    def launch(workers, *options):
+        script = [EXAMPLES / BITWISE[0], *BITWISE[1:], "--updates", 500]
+        return command("launch", "--cpu", "-n", workers, *script, *options)
+
+    saving = ["--checkpoints", tmp_path]
+    with subprocess.Popen(launch(2, *saving), stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("update 200"))
+        for worker in psutil.Process(process.pid).children():
+            worker.kill()
+    jobs = [launch(3, *saving), launch(1)]
+    jobs += [launch(workers, "--transport", name) for workers in (2, 3, 4) for name in ("auto", "torch")]
+    outputs = [subprocess.run(job, stdout=subprocess.PIPE, text=True, check=True).stdout for job in jobs]
+    assert re.search("Resumed at update [12]00", outputs[0]) and len(set(map(digest_of, outputs))) == 1
+
+
+@pytest.mark.slow
+def test_pairs_train_alike_on_1_and_3_workers(tmp_path):
+    from transformers import AutoModel
+
+    arguments = [
+        "finetune_pairs.py",
+        "--pairs",
+        EXAMPLES / "pairs.csv",
+        "--chunk-size",
+        5,
+        "--output",
+        tmp_path,
+    ]
+    alone, together = (losses(call(workers, output_of, *arguments)[0]) for workers in (1, 3))
+    assert together == pytest.approx(alone, abs=2e-4) and alone[-1] < alone[0] / 2
+    assert AutoModel.from_pretrained(tmp_path).config.hidden_size == 384
+
+
+@pytest.mark.parametrize("row", ["a,b,c", "a", ",b", "a;b"])
+def test_a_bad_pair_is_named_by_its_line(tmp_path, row):
+    read_pairs = runpy.run_path(EXAMPLES / "finetune_pairs.py")["read_pairs"]
+    path, good = tmp_path / "pairs.csv", '\ufeffquery,answer\r\none, "two, three"\r\n\r\nfour,five,\r\n'
+    path.write_bytes(good.encode())
+    assert read_pairs(path, "utf-8-sig", ",") == [("one", "two, three"), ("four", "five")]
+    path.write_bytes((good + row).encode())
+    with pytest.raises(ValueError, match="line 5"):
+        read_pairs(path, "utf-8-sig", ",")

@@ -65,6 +65,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_with_no_flags(tmp_path):
     with started(command("launch", "-n", 2, JOB, tmp_path)) as first:
         second = cli("launch", "--num_processes", 3, "--cpu", JOB, tmp_path)
@@ -100,7 +101,7 @@ def test_srun(tmp_path):
         ("raise", 1, "worker 1 failed: ZeroDivisionError: the first failure", 'job.py", line'),
         pytest.param("kill", 137, "worker 1 was killed by SIGKILL", "", marks=pytest.mark.slow),
         pytest.param("exit", 7, "worker 1 exited with code 7", "", marks=pytest.mark.slow),
-        ("sleep", 1, "worker 1 stalled", "time.sleep(600)"),
+        pytest.param("sleep", 1, "worker 1 stalled", "time.sleep(600)", marks=pytest.mark.slow),
     ],
 )
 def test_the_first_failure_is_printed_last(tmp_path, fault, code, last_line, also):

@@ -130,6 +130,7 @@ def test_a_loop_that_goes_on_after_a_bad_sample_is_stopped():
                 run.backward(squared(model, *next(iterator)))
 
 
+@pytest.mark.slow
 def test_a_script_that_never_seeds_has_one_order_on_all_workers_and_after_a_resume(tmp_path):
     """It needs new processes, each of which has an arbitrary seed of its own."""
 

@@ -47,6 +47,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return rebuild(value, {key: map_leaves(function, item) for key, item in items.items()})
 
 
+def copy_containers(value: Any) -> Any:
+    """The same leaves, safe from code that pops keys or moves fields."""
+    return map_leaves(lambda leaf: leaf, value)
+
+
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
 

@@ -14,9 +14,10 @@ from abreast.data.agreement import check_same_data
 from abreast.data.loading import Loading
 from abreast.data.opening import open_source
 from abreast.data_parallel import DataParallel
-from abreast.optim.prepared import PreparedOptimizer, check_optimizer
+from abreast.optim.prepared import PreparedOptimizer, Sharding, check_optimizer
 from abreast.registry import Registry
 from abreast.sequence.parallel import SequenceParallel
+from abreast.settings import Settings
 from abreast.step.controller import StepController
 from abreast.step.loader import Loader
 
@@ -40,7 +41,7 @@ class Preparer:
         controller: StepController,
         sequences: SequenceParallel,
         loading: Loading,
-        shard_optimizer: bool,
+        settings: Settings,
     ) -> None:
         self._topology = topology
         self._workers = topology.workers
@@ -48,7 +49,9 @@ class Preparer:
         self._controller = controller
         self._sequences = sequences
         self._loading = loading
-        self._shard_optimizer = shard_optimizer
+        self._sharding = Sharding.NONE
+        if settings.shard_optimizer:
+            self._sharding = Sharding.WHOLE_TENSORS if settings.bitwise else Sharding.SLICES
         self._loaders: list[Loader] = []
 
     def prepare(self, objects: Sequence[Any]) -> list[Any]:
@@ -100,9 +103,9 @@ class Preparer:
         align_tensors(self._workers, named)
         controller.sync.track(registry.add_bare_parameters(named))
         if not registry.has_optimizer(optimizer):
-            number, shard = len(registry.optimizers), self._shard_optimizer
+            number, sharding = len(registry.optimizers), self._sharding
             registry.add_optimizer(
-                PreparedOptimizer(optimizer, controller, self._workers, registry.parameters, number, shard)
+                PreparedOptimizer(optimizer, controller, self._workers, registry.parameters, number, sharding)
             )
             controller.progress.has_optimizer = True
 
@@ -121,7 +124,7 @@ class Preparer:
             return Kind.MODEL
         if isinstance(item, torch.optim.Optimizer):
             if not self._registry.has_optimizer(item):
-                check_optimizer(item, self._shard_optimizer)
+                check_optimizer(item, self._sharding is not Sharding.NONE)
             return Kind.OPTIMIZER
         if isinstance(item, (torch.utils.data.DataLoader, Loader)):
             return Kind.LOADER

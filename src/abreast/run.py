@@ -1,11 +1,10 @@
 """`Run`, the front door: it checks arguments, and delegates."""
 
 import contextlib
-import functools
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +19,7 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
 from abreast.data.loading import Loading
+from abreast.determinism import Determinism
 from abreast.errors import check_choice, check_positive
 from abreast.layers.autocast import autocast
 from abreast.optim.clip import clip_grad_norm_
@@ -29,10 +29,12 @@ from abreast.report import Log, plain_values
 from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
 from abreast.step.controller import StepController
-from abreast.step.loader import Loader
-from abreast.step.meter import Meter
+from abreast.step.coupled import CoupledBackward, Encode
+from abreast.step.gatherer import Gatherer
+from abreast.step.loader import Loader, MicroBatches
+from abreast.step.meter import ExactMeter, Meter
 from abreast.step.weights import Weight
-from abreast.sync import ReplicatedSync
+from abreast.sync import BackwardOwner, BitwiseSync, GradientSync, ReplicatedSync
 from abreast.world import join_world
 
 T = TypeVar("T")
@@ -52,6 +54,8 @@ class Run:
         shard_optimizer: each worker keeps and updates only its part of the optimizer's state.
         sequence_parallel: groups of this many workers share each sequence.
         sync_batch_norm: BatchNorm takes its statistics over the global batch.
+        bitwise: with `loader.steps(chunk_size=...)`, the same bits on any number of workers. It sets torch
+            to one thread and to deterministic kernels, until `close`.
         transport: "torch" turns shared memory off.
         timeout: seconds to wait for another worker before ending the job.
         log_dir: where `log` writes.
@@ -68,6 +72,7 @@ class Run:
         shard_optimizer: bool = False,
         sequence_parallel: int = 1,
         sync_batch_norm: bool = True,
+        bitwise: bool = False,
         transport: str = "auto",
         timeout: float = 1800,
         log_dir: str | os.PathLike[str] = "logs",
@@ -79,7 +84,9 @@ class Run:
         check_positive("timeout", timeout)
         supervisor = supervision.current()
         compressor = compressors.resolve(compression)
-        given = Settings(seed, precision, compressor, shard_optimizer, sequence_parallel, sync_batch_norm)
+        given = Settings(
+            seed, precision, compressor, shard_optimizer, sequence_parallel, sync_batch_norm, bitwise
+        )
         self._settings = settings = supervisor.choose_settings(given)
         log = Log(log_dir, tensorboard)
 
@@ -97,26 +104,29 @@ class Run:
         self.data_rank: int = topology.data_rank
         self.data_size: int = topology.data_size
 
+        self._determinism = Determinism() if settings.bitwise else None
         self._registry = registry = Registry()
         loading = Loading(None if settings.seed is None else int(settings.seed), self.device)
         self._observers = supervisor.choose_observers(log, workers, registry, loading.progress)
-        # This is where a run chooses its kind of gradient synchronisation.
-        make_sync = functools.partial(
-            ReplicatedSync, group=workers, parameters=registry.parameters, compressor=settings.compressor
-        )
         self._controller = controller = StepController(
-            topology, registry, settings, loading, make_sync, self._observers
+            topology, registry, settings, loading, self._make_sync, self._observers
         )
+        self._gatherer = Gatherer(workers, controller)
+        self._coupled = CoupledBackward(topology, controller, loading, settings.precision is not None)
         self._sequences = SequenceParallel(topology)
-        self._preparer = Preparer(
-            topology, registry, controller, self._sequences, loading, settings.shard_optimizer
-        )
+        self._preparer = Preparer(topology, registry, controller, self._sequences, loading, settings)
         state = RunState(topology, registry, controller, loading)
         self._checkpoints = supervisor.choose_checkpoints(Store(workers, state))
 
         self._started = time.monotonic()
         self._waited_at_start, self._sent_at_start = workers.watch.wait_seconds, topology.bytes_sent
         self._closed = False
+
+    def _make_sync(self, owner: BackwardOwner) -> GradientSync:
+        """This is where a run chooses its kind of gradient synchronisation."""
+        if self._settings.bitwise:
+            return BitwiseSync(owner, self._workers, self._registry.parameters)
+        return ReplicatedSync(owner, self._workers, self._registry.parameters, self._settings.compressor)
 
     def __enter__(self) -> "Run":
         return self
@@ -191,6 +201,19 @@ class Run:
         check_choice("reduction", reduction, ("mean", "sum"))
         self._controller.backward(loss, weight, batch, reduction == "sum", retain_graph)
 
+    def backward_coupled(
+        self, step: MicroBatches, encode: Encode, loss_fn: Callable[..., torch.Tensor]
+    ) -> torch.Tensor:
+        """Add the gradient of a loss over the global batch to `.grad`, in micro-batches. All must call it.
+
+        Args:
+            step: what `loader.steps(...)` has yielded.
+            encode: takes a micro-batch to a tuple of tensors, with a row for each sample. It is called twice
+                on each, with the same random numbers, and the first time without a graph.
+            loss_fn: takes those tensors of the whole global batch to the loss, which is also returned.
+        """
+        return self._coupled(step, encode, loss_fn)
+
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in here pool, without communicating, with the first one after it."""
         return self._controller.no_sync()
@@ -210,17 +233,27 @@ class Run:
         """The weighted mean over workers, with `weight` and `batch` as in `backward`. All must call it."""
         return self._controller.tracker.metrics.mean(value, weight, batch)
 
-    def gather(self, value: Any, *, batch: object = None) -> Any:
+    def gather(
+        self, value: Any, *, batch: object = None, grad: bool | None = None, pad_value: float | None = None
+    ) -> Any:
         """Per-sample values of a batch, or of a whole pass, from all workers, in order. All must call it.
 
         Fillers and padding are dropped. Tensors, arrays and lists of objects are joined along their
         first axis, inside any dicts and tuples; a single value gives one entry per worker.
+
+        Args:
+            batch: as in `backward`.
+            grad: True keeps the graph, for a loss over the global batch, and False drops it. None keeps
+                it on one worker only, and warns of that.
+            pad_value: fills the later axes up, where those differ by worker.
         """
-        return self._controller.tracker.metrics.gather(value, batch)
+        check_choice("grad", grad, (None, False, True))
+        return self._gatherer(value, batch, grad, pad_value)
 
     def meter(self) -> Meter:
         """A running mean over batches that leaves fillers out, and communicates only in `compute`."""
-        return Meter(self._controller.tracker.metrics)
+        kind = ExactMeter if self._settings.bitwise else Meter
+        return kind(self._controller.tracker.metrics)
 
     def join(self) -> contextlib.AbstractContextManager[None]:
         """Train on a loader with `tail="ragged"`. Every worker must enter.
@@ -228,6 +261,8 @@ class Run:
         A worker that is out of data takes part in the others' calls with weight 0. At the end of each pass
         and on leaving, all hold the same weights, buffers, optimizer and scheduler state.
         """
+        if self._settings.bitwise:
+            raise ValueError('join() does not go with bitwise=True; use tail="exact", which needs none')
         return self._controller.join.context()
 
     def split_sequence(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
@@ -325,3 +360,5 @@ class Run:
             self._controller.close()
             self._sequences.release()
             self._topology.close()
+            if self._determinism is not None:
+                self._determinism.release()

@@ -15,6 +15,7 @@ class Settings:
     shard_optimizer: bool
     sequence_parallel: int
     sync_batch_norm: bool
+    bitwise: bool
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -23,6 +24,21 @@ class Settings:
         check_choice("shard_optimizer", self.shard_optimizer, (False, True))
         check_count("sequence_parallel", self.sequence_parallel)
         check_choice("sync_batch_norm", self.sync_batch_norm, (False, True))
+        check_choice("bitwise", self.bitwise, (False, True))
+        conflicts = {
+            "compression": self.compressor is not None,
+            "sequence_parallel": self.sequence_parallel > 1,
+        }
+        for name, is_given in conflicts.items():
+            if self.bitwise and is_given:
+                raise ValueError(
+                    f"bitwise=True does not go with {name}, whose rounding depends on the workers; "
+                    "leave one of them out"
+                )
+
+    def patches_batch_norm(self, num_workers: int) -> bool:
+        """For equal bits, one worker must have the patch too, since it cuts a compiled graph."""
+        return self.sync_batch_norm and (num_workers > 1 or self.bitwise)
 
     def describe(self) -> dict[str, object]:
         """By the name of the argument, in a form that workers can compare."""

@@ -21,15 +21,24 @@ def gradient_cause(one: Record, many: Record, facts: set[str], tolerance: float)
             "a global batch that depends on the number of workers. Give the loader the global batch size, "
             'with no DistributedSampler, and split="samples".'
         )
-    if not math.isclose(_total(one, "data"), _total(many, "data"), rel_tol=1e-7):
+    is_same_data = math.isclose(_total(one, "data"), _total(many, "data"), rel_tol=1e-7)
+    if one["evidence"][0]["chunks"]:
+        return _BEYOND_THE_CHUNK if is_same_data else _DATA_BEYOND_THE_CHUNK
+    if not is_same_data:
         return (
-            "data that differs: random augmentation, whose draws differ by worker, data that is made with "
-            "no seed, or a collate function that mixes the samples of a batch."
+            "data that differs: data that is made with no seed, random augmentation, or a collate function "
+            f"that mixes the samples of a batch. For the last two, {_USE_CHUNKS}."
         )
     if "dropout" in facts:
-        return "dropout, whose masks differ by worker. That is harmless; check the rest with --no-dropout."
+        return (
+            f"dropout, whose masks differ by worker. For the same masks, {_USE_CHUNKS}; or check the rest "
+            "with --no-dropout."
+        )
     if "random" in facts:
-        return "random draws inside the loop, such as noise or hand-made dropout, which differ by worker."
+        return (
+            "random draws inside the loop, such as noise or hand-made dropout, which differ by worker. For "
+            f"the same draws, {_USE_CHUNKS}."
+        )
     if cause := _batch_norm_cause(one, many, facts):
         return cause
 
@@ -56,9 +65,20 @@ def gradient_cause(one: Record, many: Record, facts: set[str], tolerance: float)
     return f"{_COUPLED} Or its terms are means over different items; call run.backward once for each."
 
 
+_USE_CHUNKS = "train on loader.steps(chunk_size=...)"
 _COUPLED = (
     "a loss or a model that couples the samples of a batch, as a contrastive loss, a batch's own "
-    "statistics or attention to its padding do. No weight can cure that."
+    "statistics or attention to its padding do. Take such a loss over run.gather(..., grad=True) or with "
+    f"run.backward_coupled; to couple the samples of each chunk alone, {_USE_CHUNKS}."
+)
+_BEYOND_THE_CHUNK = (
+    "something in a chunk that depends on the worker's other chunks: a generator of the script's own, state "
+    "that one chunk leaves to the next, or a mean or gather inside the loop over chunks. Draw from the "
+    "global generators, and communicate before or after that loop."
+)
+_DATA_BEYOND_THE_CHUNK = (
+    "data that differs: it is made with no seed, or the data set or collate function has a generator or "
+    "state of its own. Draw from the global generators of torch, NumPy or Python."
 )
 
 
@@ -69,7 +89,7 @@ def _batch_norm_cause(one: Record, many: Record, facts: set[str]) -> str | None:
     if mode and "local batch norm" in facts:
         return "sync_batch_norm=False, with which BatchNorm sees one worker's share."
     if mode and any(worker["micro_batches"] for worker in one["evidence"] + many["evidence"]):
-        return "BatchNorm under micro-batches, whose statistics depend on how the batch is cut."
+        return f"BatchNorm under micro-batches, which are cut by worker. For the same cuts, {_USE_CHUNKS}."
     return None
 
 

@@ -39,6 +39,7 @@ class Evidence:
             "losses": self._losses,
             "gradients": self._gradients,
             "micro_batches": self._in_micro_batches,
+            "chunks": self._cut_in_chunks == {True},
             "batch_norm": self._uses_batch_statistics(),
         }
         self._begin()
@@ -57,6 +58,8 @@ class Evidence:
         if before is not None and self._random is not None and before[0] == self._random[0]:
             self.has_drawn |= ticket is not None and before != self._random
         self._in_micro_batches |= ticket is not None and not ticket.ends_turn
+        if ticket is not None:
+            self._cut_in_chunks.add(ticket.chunk is not None)
         if weighing.weight:
             self._losses.append(
                 (None if loss is None else loss.item(), float(weighing.weight), weighing.summed)
@@ -72,6 +75,7 @@ class Evidence:
 
     def _begin(self) -> None:
         self._samples, self._data, self._in_micro_batches = 0, 0.0, False
+        self._cut_in_chunks: set[bool] = set()  # of the batches that have had a backward pass
         self._losses: list[tuple[float | None, float, bool]] = []
         self._gradients: list[dict[str, torch.Tensor]] = []  # of each backward pass
 

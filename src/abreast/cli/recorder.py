@@ -40,6 +40,7 @@ class Recorder(supervision.Supervisor):
         self.facts: set[str] = set()
         self.reduced_precision = False
         self.sequence_parallel = 1
+        self.bitwise = False  # of the latest run
         self.num_updates = num_updates
         self.num_steps = 0
         self._reference = folder / "1"
@@ -52,6 +53,7 @@ class Recorder(supervision.Supervisor):
             self.facts.add("compression")
         if not given.sync_batch_norm:
             self.facts.add("local batch norm")
+        self.bitwise = given.bitwise
         self.reduced_precision |= given.precision is not None
         self.sequence_parallel = 1 if self.is_reference else given.sequence_parallel
         return dataclasses.replace(given, compressor=None, sequence_parallel=self.sequence_parallel)
@@ -99,6 +101,7 @@ class _StepObserver(Observer):
         self._workers = workers
         self._registry = registry
         self._progress = progress
+        self._bitwise = recorder.bitwise
         self._record: dict[str, object] = {}
         self._evidence = Evidence(registry, workers.device)
 
@@ -129,6 +132,7 @@ class _StepObserver(Observer):
             "evidence": list(self._workers.all_gather_object(Call(Op.VERIFY, "evidence"), own).values()),
             "drifted": self._find_drift(parameters),
             "reduced": self._recorder.reduced_precision,
+            "bitwise": self._bitwise,
         }
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:

@@ -84,7 +84,7 @@ def _compare(folders: list[Path], facts: set[str]) -> int:
     counts = [len(list(folder.glob("*.pt"))) for folder in folders]
     for index in range(min(counts)):
         one, many = (torch.load(folder / f"{index}.pt", mmap=True) for folder in folders)
-        if difference := _difference(one, many, facts, first=index == 0):
+        if difference := _difference(one, many, facts, first=index == 0) or _difference_in_bits(one, many):
             name, what, cause = difference
             print(f"DIFFERENT at update {one['update']}, in {name}: {what}\nLikely cause: {cause}")
             return 1
@@ -92,9 +92,8 @@ def _compare(folders: list[Path], facts: set[str]) -> int:
         print(f"DIFFERENT: {counts[0]} optimizer steps on 1 worker, {counts[1]} on {folders[1].name}")
         print("Likely cause: a batch size or a step count that depends on the number of workers.")
         return 1
-    print(
-        f"SAME: the first {one['update']} updates agree on 1 and {folders[1].name} workers, up to rounding."
-    )
+    how = "bit for bit" if one["bitwise"] else "up to rounding"
+    print(f"SAME: the first {one['update']} updates agree on 1 and {folders[1].name} workers, {how}.")
     return 0
 
 
@@ -140,6 +139,23 @@ def _difference(
         if _norm(gradient) > 1e-4 * whole and _norm(a - b) > _STEP_TOLERANCE * _norm(a) + rounding:
             cause = "a learning rate or schedule that depends on the number of workers. Remove that scaling."
             return name, "the gradients agree, but the optimizer's steps do not", cause
+    return None
+
+
+def _difference_in_bits(one: dict[str, Any], many: dict[str, Any]) -> tuple[str, str, str] | None:
+    if not one["bitwise"]:
+        return None
+    cause = (
+        "rounding that depends on the workers, which bitwise=True rules out. The script may add up its "
+        "chunks' values by hand or with torch.distributed, where run.meter() would not round, or compute on "
+        "a whole share, or compute the first weights on several threads, before it makes the Run."
+    )
+    parts = {"before": "weights", "gradients": "gradients", "buffers": "buffers", "after": "updated weights"}
+    for part, what in parts.items():
+        for name, a in one[part].items():
+            b = many[part].get(name)
+            if b is None or not torch.allclose(a, b, rtol=0, atol=0, equal_nan=True):
+                return name, f"the {what} agree up to rounding, but not bit for bit", cause
     return None
 
 

@@ -24,6 +24,8 @@ class Op(enum.IntEnum):
     LOADER = enum.auto()
     GATHER = enum.auto()
     MEAN = enum.auto()
+    CHUNKS = enum.auto()
+    COUPLED = enum.auto()
 
     HEADER = enum.auto()  # of a reduction
     TOTAL_WEIGHT = enum.auto()  # asked for ahead of a reduction
@@ -57,6 +59,8 @@ _TITLES = {
     Op.START_UP: "start-up",
     Op.RUN: "Run",
     Op.LOADER: "a loader",
+    Op.CHUNKS: "the end of a loop over chunks",
+    Op.COUPLED: "backward_coupled",
     Op.TOTAL_WEIGHT: "backward (weights)",
     Op.BATCH_NORM: "BatchNorm",
     Op.OPTIMIZER_STEP: "optimizer.step",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from abreast import _torch
 from abreast.comm.transport import as_bytes
 
 
@@ -19,6 +20,18 @@ def encode(value: Any) -> bytes:
 decode = pickle.loads
 
 
+def encode_without_tensors(value: Any, device: torch.device) -> tuple[bytes, list[torch.Tensor]]:
+    """Pickle, but for the ordinary tensors on this device, which are returned beside the bytes."""
+    buffer = io.BytesIO()
+    pickler = _TensorPickler(buffer, device)
+    pickler.dump(value)
+    return buffer.getvalue(), pickler.tensors
+
+
+def decode_with_tensors(data: bytes, tensors: list[torch.Tensor]) -> Any:
+    return _TensorUnpickler(data, tensors).load()
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -28,6 +41,29 @@ class _Pickler(pickle.Pickler):
             return _sparse, (tensor.coalesce().indices(), tensor.coalesce().values(), tuple(tensor.shape))
         data = bytearray(as_bytes(tensor.resolve_conj().contiguous()).numpy().data)
         return _dense, (data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+
+
+class _TensorPickler(_Pickler):
+    def __init__(self, buffer: io.BytesIO, device: torch.device) -> None:
+        super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[torch.Tensor] = []
+        self._device = device
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and _torch.has_plain_storage(value)
+        if not is_plain or value.device != self._device:
+            return None
+        self.tensors.append(value)
+        return len(self.tensors) - 1
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
 
 
 def _dense(data: bytearray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

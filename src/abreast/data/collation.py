@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from abreast.data.plan import Piece
+from abreast import rng
+from abreast.data.plan import Piece, Share
 from abreast.data.turn import Batch
 from abreast.nested import leaves
 
@@ -15,7 +16,19 @@ Collate = Callable[[Any], Any]
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def collate_piece(collate: Collate, piece: Piece, samples: Any, neighbours: Iterable[Any]) -> Batch:
+def load_piece(
+    read: Callable[[list[Any]], Any], collate: Collate, piece: Piece, share: Share, seed: int
+) -> Batch:
+    """`read` turns items into samples. A chunk reseeds the global generators, from its turn's `seed`."""
+    if piece.chunk is not None:
+        rng.seed_all(rng.derive(seed, piece.chunk.number))
+    neighbours = (read([item])[0] for batch in share.neighbours for item in batch)
+    batch = _collate_piece(collate, piece, read(piece.items), neighbours)
+    batch.chunk = piece.chunk
+    return batch
+
+
+def _collate_piece(collate: Collate, piece: Piece, samples: Any, neighbours: Iterable[Any]) -> Batch:
     """`neighbours` are the samples of the global batch. They are read only if all of the piece's are
     dropped, to make a filler of one that is not."""
     size = len(piece.items)

@@ -9,6 +9,7 @@ import torch
 
 from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
+from abreast.comm.values import WayBack, all_gather_values
 from abreast.data.passes import Pass
 from abreast.data.ticket import Ticket
 from abreast.errors import AbreastError, MismatchError
@@ -60,20 +61,25 @@ class _Part(NamedTuple):
         )
 
 
-def gather(value: object, topology: Topology, readings: Readings, if_unknown: str) -> tuple[Any, Hashable]:
+def gather(
+    value: object,
+    topology: Topology,
+    readings: Readings,
+    if_unknown: str,
+    way_back: WayBack | None,
+    pad_value: float | None,
+) -> tuple[Any, Hashable]:
     """Returns the result, and the name of the reading that it went by."""
-    group = topology.workers
+    group, call = topology.workers, Call(Op.GATHER, "" if way_back is None else "grad=True")
     # Of the workers that share sequences, the first speaks for all.
     own = (value, readings) if topology.sequence.rank == 0 else None
-    everyone = [
-        other for other in group.all_gather_object(Call(Op.GATHER), own).values() if other is not None
-    ]
+    everyone = [other for other in all_gather_values(group, call, own, way_back) if other is not None]
     values = [other for other, _ in everyone]
     name, rows = _choose_reading(values, [other for _, other in everyone], if_unknown)
     parts = [_Part(other, None) for other in values]
     if rows is not None:
         parts = [_Part(other, *own_rows) for other, own_rows in zip(values, rows, strict=True)]
-    result = _merge(parts)
+    result = _merge(parts, pad_value)
     return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result), name
 
 
@@ -148,8 +154,7 @@ def weighted_mean(like: Any, parts: list[tuple[Any, float]], device: torch.devic
     is_complex = tensor.is_complex() or any(isinstance(leaf, complex) for leaf in leaves(parts))
     wide = torch.complex128 if is_complex else torch.float64
     counted = [(torch.tensor(value, dtype=wide, device="cpu"), weight) for value, weight in parts if weight]
-    if len({value.shape for value, _ in counted}) > 1:
-        raise MismatchError(f"mean got the shapes {[tuple(v.shape) for v, _ in counted]}; they must be equal")
+    check_same_shape([tuple(value.shape) for value, _ in counted])
     total = sum((value * weight for value, weight in counted), torch.zeros((), dtype=wide, device="cpu"))
     result = total / sum(weight for _, weight in counted)
     if isinstance(like, torch.Tensor) and (tensor.is_floating_point() or tensor.is_complex()):
@@ -157,15 +162,20 @@ def weighted_mean(like: Any, parts: list[tuple[Any, float]], device: torch.devic
     return result  # of numbers and counts: in float64, which not every device has
 
 
+def check_same_shape(shapes: list[tuple[int, ...]]) -> None:
+    if len(set(shapes)) > 1:
+        raise MismatchError(f"mean got the shapes {shapes}; they must be equal")
+
+
 def as_tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
 
 
-def _merge(parts: list[_Part]) -> Any:
+def _merge(parts: list[_Part], pad_value: float | None) -> Any:
     values = [part.value for part in parts]
     first = values[0]
     if all(isinstance(value, _ARRAYS) for value in values):
-        return _merge_arrays(parts)
+        return _merge_arrays(parts, pad_value)
     if all(value is None for value in values):
         return None
     if all(isinstance(value, (list, tuple)) for value in values) and _holds_samples(parts):
@@ -178,22 +188,34 @@ def _merge(parts: list[_Part]) -> Any:
             type(v).__name__ + (f" of {list(k)}" if k else "") for v, k in zip(values, keys, strict=True)
         ]
         raise MismatchError(f"gather got differently built values, {found}; build them alike on all workers")
-    return rebuild(first, {key: _merge([part.child(key) for part in parts]) for key in keys[0]})
+    return rebuild(first, {key: _merge([part.child(key) for part in parts], pad_value) for key in keys[0]})
 
 
-def _merge_arrays(parts: list[_Part]) -> Any:
+def _merge_arrays(parts: list[_Part], pad_value: float | None) -> Any:
     if all(part.value.ndim for part in parts):
         arrays = _real_rows(parts)
     else:
         arrays = [_real(p) if p.value.ndim else p.value[None][: int(_counts(p))] for p in parts]
     # An empty part may well have lost its dtype or its other axes, as `torch.tensor([])` has.
     arrays = [array for array in arrays if len(array)] or arrays[:1]
+    if pad_value is not None and len({array.ndim for array in arrays}) == 1:
+        widths = [max(sizes) for sizes in zip(*(array.shape[1:] for array in arrays), strict=True)]
+        arrays = [_padded(array, widths, pad_value) for array in arrays]
     if len({tuple(array.shape[1:]) for array in arrays}) > 1:
         raise MismatchError(
             f"gather got the shapes {[tuple(a.shape) for a in arrays]}, which differ beyond the first axis; "
-            "pad them to one width, or gather a list with one tensor per sample"
+            "give pad_value=, or gather a list with one tensor per sample"
         )
     return torch.cat(arrays) if isinstance(arrays[0], torch.Tensor) else np.concatenate(arrays)
+
+
+def _padded(array: Any, widths: list[int], pad_value: float) -> Any:
+    """At the end of each axis but the first."""
+    shape = (len(array), *widths)
+    is_tensor = isinstance(array, torch.Tensor)
+    result = array.new_full(shape, pad_value) if is_tensor else np.full_like(array, pad_value, shape=shape)
+    result[tuple(map(slice, array.shape))] = array
+    return result
 
 
 def _counts(part: _Part) -> bool:

@@ -19,7 +19,7 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.transport import as_bytes
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.collation import Collate, collate_piece
+from abreast.data.collation import Collate, load_piece
 from abreast.data.copying import one_ahead
 from abreast.data.plan import Plan, Share
 from abreast.data.seeds import Draws, Seeds
@@ -125,13 +125,13 @@ class Indexed(Source):
         super().load_state_dict(state)
 
     def turns(self, request: Request) -> Iterator[Turn]:
-        shares = planning.shares(self._order(request), self.plan, request.skip)
+        shares = planning.shares(self._order(request), self.plan, request.skip, request.cut.chunk_size)
         if self.loader.num_workers:
             yield from self._turns_through_workers(request, shares)
             return
         for share in shares:
             with self.loading(request, share.position):
-                batches = self._fetcher.load(share, request.micro_batch_size)
+                batches = self._fetcher.load(share, request.cut.size, self.load_seed(request, share.position))
             yield Turn(self.pinned(batches), share.position, share.smallest, share.largest)
 
     def _turns_through_workers(self, request: Request, shares: Iterator[Share]) -> Iterator[Turn]:
@@ -140,9 +140,7 @@ class Indexed(Source):
         def jobs() -> Iterator[_Job]:
             for share in shares:
                 ahead.append(share)
-                yield _Job(
-                    request.epoch, self.load_seed(request, share.position), share, request.micro_batch_size
-                )
+                yield _Job(request.epoch, self.load_seed(request, share.position), share, request.cut.size)
 
         self._jobs.current = jobs()
         seed = rng.derive("loader workers", request.draws.seed, request.epoch, self.plan.rank)
@@ -217,7 +215,7 @@ class _Fetcher(data.Dataset[Any]):
         self._many = getattr(dataset, "__getitems__", None)
         self._epoch = -1
 
-    def load(self, share: Share, micro_batch_size: int | None) -> list[Batch]:
+    def load(self, share: Share, micro_batch_size: int | None, seed: int) -> list[Batch]:
         batches = []
         for piece in planning.pieces(share, None if self._whole else micro_batch_size, self._tail):
             if self._whole:
@@ -225,8 +223,7 @@ class _Fetcher(data.Dataset[Any]):
                     self._collate(self._dataset[piece.items[0]]), piece, micro_batch_size
                 )
             else:
-                neighbours = (self._samples([index])[0] for batch in share.neighbours for index in batch)
-                batches.append(collate_piece(self._collate, piece, self._samples(piece.items), neighbours))
+                batches.append(load_piece(self._samples, self._collate, piece, share, seed))
         return batches
 
     def __getitem__(self, job: _Job) -> list[Batch]:
@@ -235,7 +232,7 @@ class _Fetcher(data.Dataset[Any]):
             set_dataset_epoch(self._dataset, job.epoch)
             self._epoch = job.epoch
         rng.seed_all(job.seed)
-        return self.load(job.share, job.micro_batch_size)
+        return self.load(job.share, job.micro_batch_size, job.seed)
 
     def _samples(self, indices: list[Any]) -> Any:
         return self._many(indices) if self._many else [self._dataset[index] for index in indices]

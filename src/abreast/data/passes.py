@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from abreast import rng
 from abreast.data.agreement import agreed_turns
+from abreast.data.plan import Cut
 from abreast.data.randomness import RandomScopes
 from abreast.data.seeds import Draws
 from abreast.data.source import Place, Request, Source, Trace
@@ -49,7 +50,7 @@ class Pass:
         number: int,
         start: Place,
         draws: Draws,
-        micro_batch_size: int | None,
+        cut: Cut,
         progress: Progress,
         scopes: RandomScopes,
     ) -> None:
@@ -58,6 +59,7 @@ class Pass:
         self.start = start
         self.epoch = start.epoch
         self.draws = draws
+        self.cut = cut
         self.turn = start.turn
         self.position = start.position  # in the source's batches, after the current turn
         self.trace: Trace = {}
@@ -79,9 +81,9 @@ class Pass:
         seed = rng.derive("loop", draws.seed, source.group.rank, self.epoch, progress.updates)
         scopes.enter(self, seed, start.random)
         resumed = None if start.source is None else start.source["trace"]
-        request = Request(self.epoch, start.position, micro_batch_size, draws, self.trace, resumed)
+        request = Request(self.epoch, start.position, cut, draws, self.trace, resumed)
         self._turns: Iterator[Turn] = source.turns(request)
-        if source.group.size > 1 and source.must_agree(micro_batch_size):
+        if source.group.size > 1 and source.must_agree(cut.size):
             self._turns = agreed_turns(self._turns, source, start.position)
 
     @property
@@ -151,8 +153,13 @@ class Pass:
             num_real=batch.num_real,
             filler_rows=batch.size - batch.weight,
             ends_turn=index == len(batches) - 1,
+            chunk=batch.chunk,
         )
         return self.ticket
+
+    def draw_for(self, *place: object) -> None:
+        """From now on the loop's draws depend on the seed, the turn and this place in it, and on no more."""
+        self._scopes.reseed(rng.derive("chunks", self.draws.seed, self.epoch, self.position, *place))
 
     def note_backward(self, ticket: Ticket) -> None:
         self.trained_at = self._progress.updates

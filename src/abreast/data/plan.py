@@ -1,9 +1,12 @@
 """Who gets which samples in which turn. Pure arithmetic, on indices or on a stream's samples."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from abreast.layout import split_sizes
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,24 @@ class Plan:
     rank: int
     size: int
     batch_size: int | None  # None where batches have no fixed size
+
+
+class Cut(NamedTuple):
+    """How a pass cuts its shares into micro-batches."""
+
+    size: int | None = None  # None leaves them whole
+    in_chunks: bool = False
+
+    @property
+    def chunk_size(self) -> int | None:
+        return self.size if self.in_chunks else None
+
+
+class Chunk(NamedTuple):
+    """A place in a global batch that is cut alike for any number of workers. A filler copies chunk 0."""
+
+    number: int
+    total: int
 
 
 class Share(NamedTuple):
@@ -25,6 +46,7 @@ class Share(NamedTuple):
     largest: int
     position: int  # how many of the source's batches are used up after this turn
     neighbours: Sequence[list[Any]] = ()  # all of the source's batches in this turn
+    first_chunk: Chunk | None = None
 
 
 class Piece(NamedTuple):
@@ -33,9 +55,12 @@ class Piece(NamedTuple):
     items: list[Any]
     num_real: int
     filler: bool
+    chunk: Chunk | None = None
 
 
-def shares(batches: Iterable[list[Any]], plan: Plan, skip: int = 0) -> Iterator[Share]:
+def shares(
+    batches: Iterable[list[Any]], plan: Plan, skip: int = 0, chunk_size: int | None = None
+) -> Iterator[Share]:
     """One share a turn, perhaps empty, starting after `skip` batches. With `split="none"`, workers
     know nothing of each other here, and may end at different turns."""
     per_turn = plan.size if plan.split == "batches" else 1
@@ -51,7 +76,9 @@ def shares(batches: Iterable[list[Any]], plan: Plan, skip: int = 0) -> Iterator[
         # Padding must know the last turn. Nothing else reads ahead.
         following = list(itertools.islice(batches, per_turn)) if head else None
         padding = head if following == [] else []
-        if plan.split == "samples":
+        if chunk_size is not None:
+            yield _deal_chunks(group[0], plan, chunk_size, position)
+        elif plan.split == "samples":
             yield _cut(group[0], plan, padding, position)
         else:
             yield _deal(group, plan.rank % per_turn, per_turn, plan.batch_size, padding, position)
@@ -62,14 +89,26 @@ def pieces(share: Share, micro: int | None, tail: str) -> list[Piece]:
     """Cut a share into micro-batches, as many as the largest share has. Fillers come last."""
     if not share.items and tail == "ragged":
         return []
-    if micro is None or share.largest <= micro:
-        return [Piece(share.items or share.spare[: micro or None], share.num_real, not share.items)]
-    result = []
-    for start in range(0, share.largest, micro):
+    if micro is None:
+        return [Piece(share.items or share.spare, share.num_real, not share.items)]
+    result: list[Piece] = []
+    first = share.first_chunk
+    for start in range(0, max(share.largest, 1), micro):
         items = share.items[start : start + micro]
         num_real = min(max(share.num_real - start, 0), len(items))
-        result.append(Piece(items or share.spare[:micro], num_real, not items))
+        chunk = None if first is None else Chunk(first.number + len(result) if items else 0, first.total)
+        result.append(Piece(items or share.spare[:micro], num_real, not items, chunk))
     return result
+
+
+def _deal_chunks(batch: list[Any], plan: Plan, chunk_size: int, position: int) -> Share:
+    """Each worker gets neighbouring chunks, so that shares are in the data's order."""
+    total = max(math.ceil(len(batch) / chunk_size), 1)
+    firsts = list(itertools.accumulate(split_sizes(total, plan.size), initial=0))
+    bounds = [min(first * chunk_size, len(batch)) for first in firsts]
+    sizes = [end - start for start, end in itertools.pairwise(bounds)]
+    items, first = batch[bounds[plan.rank] : bounds[plan.rank + 1]], Chunk(firsts[plan.rank], total)
+    return Share(items, len(items), batch[:chunk_size], min(sizes), max(sizes), position, [batch], first)
 
 
 def _cut(batch: list[Any], plan: Plan, padding: list[list[Any]], position: int) -> Share:

@@ -12,6 +12,7 @@ import torch
 from abreast.data.length import Length
 from abreast.data.looks import Looks
 from abreast.data.passes import Pass
+from abreast.data.plan import Cut
 from abreast.data.randomness import RandomScopes
 from abreast.data.seeds import Drawer, Draws
 from abreast.data.source import Place, Source
@@ -88,7 +89,7 @@ class Position:
         if self._takes_global_base_seed(self._next_epoch()):
             self._drawer.take_base_seed_early()
 
-    def begin_pass(self, micro_batch_size: int | None, by_hand: bool) -> Pass:
+    def begin_pass(self, cut: Cut, by_hand: bool) -> Pass:
         self._remember_training()
         start = self._choose_start(by_hand)
         if start.draws is not None:
@@ -96,7 +97,7 @@ class Position:
         else:
             source = self.source
             shares_sequences = source.plan.size < source.group.size
-            needs_order = source.shared and (source.order_is_random() or shares_sequences)
+            needs_order = source.shared and (source.order_is_random() or shares_sequences or cut.in_chunks)
             draws = self._drawer.begin(
                 self._variant(),
                 self._takes_global_base_seed(start.epoch),
@@ -104,9 +105,7 @@ class Position:
                 source.has_stock_order,
             )
         self._num_passes += 1
-        self.latest = Pass(
-            self.source, self._num_passes, start, draws, micro_batch_size, self._progress, self._scopes
-        )
+        self.latest = Pass(self.source, self._num_passes, start, draws, cut, self._progress, self._scopes)
         self._forget_old_passes()
         self._passes.append(self.latest)
         return self.latest

@@ -49,6 +49,22 @@ class RandomScopes:
             self._displaced[inner] = displaced
         return state
 
+    def reseed(self, seed: int) -> None:
+        """Inside a pass. A seed that the loop has set since the last call ends here."""
+        self.stop_sharing()
+        rng.seed_all(seed, self._device)
+        self._installed_seed = torch.initial_seed()
+
+    def current_state(self) -> rng.State:
+        self.stop_sharing()
+        return rng.get_state(self._device)
+
+    def rewind(self, state: rng.State) -> None:
+        """To an earlier `current_state` of the same pass."""
+        self.stop_sharing()
+        rng.set_state(state, self._device)
+        self._installed_seed = torch.initial_seed()
+
     def state_of(self, scope: object) -> rng.State:
         self._settle()
         inner = self._next_inner(scope)

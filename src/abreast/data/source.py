@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from abreast import _torch, rng
 from abreast.comm import WorkerGroup
-from abreast.data.plan import Plan
+from abreast.data.plan import Cut, Plan
 from abreast.data.seeds import Draws, Seeds, draw_seed
 from abreast.data.turn import Batch, Turn
 from abreast.preemption import shield_loader_worker, starting_loader_workers
@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
     epoch: int
     skip: int  # batches
-    micro_batch_size: int | None
+    cut: Cut
     draws: Draws
     trace: Trace  # the source fills it
     resumed: Trace | None  # that of a saved pass
@@ -105,6 +105,14 @@ class Source(abc.ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.set_generator_states(state["generators"])
 
+    def check_takes_chunks(self) -> None:
+        for name, value, needed in (("split", self.plan.split, "samples"), ("tail", self.plan.tail, "exact")):
+            if value != needed:
+                raise ValueError(
+                    f'chunk_size does not go with {name}="{value}", under which the batches depend on the '
+                    f'number of workers; use {name}="{needed}" and no DistributedSampler, or micro_batch_size'
+                )
+
     def set_epoch(self, epoch: int) -> None:
         for holder in self.samplers:
             if hasattr(holder, "set_epoch"):
@@ -151,12 +159,14 @@ class Source(abc.ABC):
 
     def load_seed(self, request: Request, position: int = 0) -> int:
         """By batch and not by loader worker, so that a resumed pass augments as the unbroken one."""
-        return rng.derive("load", request.draws.seed, request.epoch, self.plan.rank, position)
+        rank = None if request.cut.in_chunks else self.plan.rank
+        return rng.derive("load", request.draws.seed, request.epoch, rank, position)
 
     def loading(self, request: Request, position: int) -> contextlib.AbstractContextManager[None]:
         """Around loading in this process. A batch is augmented alike whenever it is loaded, also when it
         is read ahead or read again, and on all workers that share its sequences."""
-        if self._loading_never_draws or (self.seeds.is_legacy and self.plan.size == self.group.size):
+        is_legacy = self.seeds.is_legacy and self.plan.size == self.group.size
+        if (self._loading_never_draws or is_legacy) and not request.cut.in_chunks:
             return contextlib.nullcontext()
         return self._loading.reseeded(self.load_seed(request, position))
 

@@ -13,7 +13,7 @@ from abreast import rng
 from abreast.comm import WorkerGroup, pickling
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.collation import collate_piece
+from abreast.data.collation import load_piece
 from abreast.data.plan import Plan, Share
 from abreast.data.seeds import Seeds, draw_seed
 from abreast.data.source import Request, Source, Trace, is_torchdata_loader, sampler_chain, set_dataset_epoch
@@ -84,7 +84,7 @@ class Streamed(Source):
         return True
 
     def turns(self, request: Request) -> Iterator[Turn]:
-        epoch, skip, _, draws, trace, resumed = request
+        epoch, skip, cut, draws, trace, resumed = request
         direct = bool(resumed and resumed["direct"] and self._stateful)
         if resumed and not direct:
             self.set_generator_states(resumed["start"])
@@ -107,7 +107,7 @@ class Streamed(Source):
         batches = self._read(generators, request, direct)
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
         offset = skip if direct else 0
-        for share in planning.shares(batches, self.plan, skip - offset):
+        for share in planning.shares(batches, self.plan, skip - offset, cut.chunk_size):
             if offset:
                 share = share._replace(position=share.position + offset)
             yield self._collate(share, request)
@@ -142,7 +142,7 @@ class Streamed(Source):
     def _collate(self, share: Share, request: Request) -> Turn:
         mark = self._reader.mark(share)
         with self.loading(request, share.position):
-            batches = self._reader.collate(share, request.micro_batch_size)
+            batches = self._reader.collate(share, request.cut.size, self.load_seed(request, share.position))
         return Turn(self.pinned(batches), share.position, share.smallest, share.largest, mark)
 
     def _turns_through_workers(self, request: Request, generators: rng.Generators) -> Iterator[Turn]:
@@ -161,7 +161,8 @@ class Streamed(Source):
             epoch,
             order_seed,
             self.load_seed(request),
-            request.micro_batch_size or 0,
+            request.cut.size or 0,
+            request.cut.chunk_size or 0,
             draw_seed(seeds) if self._is_pipe else 0,
         )
         items = self.through_workers(self._reader, None, seeds)
@@ -190,8 +191,8 @@ class _Reader(data.IterableDataset[Any]):
         # there they hand over raw samples.
         self.collates = plan.split != "batches" and plan.tail != "pad"
         self._is_sharded = False
-        # Epoch, order seed, load seed, micro-batch size, a DataPipe's seed. Persistent workers see changes.
-        self.settings = torch.zeros(5, dtype=torch.int64, device="cpu")
+        # The numbers that `__iter__` unpacks. Persistent workers see changes.
+        self.settings = torch.zeros(6, dtype=torch.int64, device="cpu")
         if loader.num_workers:
             self.settings.share_memory_()
 
@@ -209,19 +210,18 @@ class _Reader(data.IterableDataset[Any]):
             return 0
         return mark_of(share.spare)
 
-    def collate(self, share: Share, micro: int | None) -> list[Batch]:
+    def collate(self, share: Share, micro: int | None, seed: int) -> list[Batch]:
         whole, batches = self._batch_size is None, []
         for piece in planning.pieces(share, None if whole else micro, self._plan.tail):
             if whole:
                 batches += cut_ready_made(self._collate(piece.items[0]), piece, micro)
             else:
-                neighbours = itertools.chain.from_iterable(share.neighbours)
-                batches.append(collate_piece(self._collate, piece, piece.items, neighbours))
+                batches.append(load_piece(list, self._collate, piece, share, seed))
         return batches
 
     def __iter__(self) -> Iterator[Any]:
         """In a loader worker."""
-        epoch, order_seed, load_seed, micro, pipe_seed = self.settings.tolist()
+        epoch, order_seed, load_seed, micro, chunk_size, pipe_seed = self.settings.tolist()
         worker = data.get_worker_info()
         assert worker is not None
         set_dataset_epoch(self._dataset, epoch)
@@ -238,10 +238,11 @@ class _Reader(data.IterableDataset[Any]):
             return
         # Collation differs by worker, and must not disturb the stream's shuffling.
         generators = rng.Generators()
-        for share in planning.shares(batches, self._plan):
+        for share in planning.shares(batches, self._plan, chunk_size=chunk_size or None):
             outline = (share.smallest, share.largest, self.mark(share))
-            with generators.reseeded(rng.derive(load_seed, worker.id, share.position)):
-                collated = self.collate(share, micro or None)
+            seed = rng.derive(load_seed, worker.id, share.position)
+            with generators.reseeded(seed):
+                collated = self.collate(share, micro or None, seed)
             yield outline, collated
 
 

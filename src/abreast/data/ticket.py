@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from abreast.data.plan import Chunk
+
 
 class Ticket(NamedTuple):
     """It comes with each batch or micro-batch, and never changes."""
@@ -17,6 +19,7 @@ class Ticket(NamedTuple):
     smallest_share: int  # among all workers' shares of the global batch
     largest_share: int
     ends_turn: bool = True  # false on all but the last micro-batch
+    chunk: Chunk | None = None
 
     @property
     def name(self) -> tuple[int, int, int, int]:

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ import torch
 
 from abreast import _torch
 from abreast.data.copying import DeviceCopy
-from abreast.data.plan import Piece
+from abreast.data.plan import Chunk, Piece
 from abreast.errors import AbreastError
-from abreast.nested import children, leaves, map_leaves, rebuild
+from abreast.nested import children, copy_containers, leaves, rebuild
 
 
 @dataclass(slots=True)
@@ -21,6 +21,7 @@ class Batch:
     size: int  # its samples, padding included
     num_real: int  # these come first
     filler: bool = False
+    chunk: Chunk | None = None
     device_copy: DeviceCopy | None = None  # of its data, once that has been started
 
     @property
@@ -29,7 +30,7 @@ class Batch:
 
     def pin_memory(self) -> "Batch":
         """A DataLoader calls this."""
-        return Batch(_torch.pin_memory(self.data), self.size, self.num_real, self.filler)
+        return replace(self, data=_torch.pin_memory(self.data), device_copy=None)
 
     def start_copy(self, device: torch.device) -> DeviceCopy:
         self.device_copy = self.device_copy or DeviceCopy(self.data, device)
@@ -41,8 +42,7 @@ class Batch:
         return started.finish()
 
     def kept(self) -> "Batch":
-        """Safe from a loop that pops keys or moves fields."""
-        return Batch(map_leaves(lambda leaf: leaf, self.data), self.size, self.num_real, self.filler)
+        return replace(self, data=copy_containers(self.data), device_copy=None)
 
     def repeated(self, filler: bool) -> "Batch":
         return Batch(copy.deepcopy(self.data), self.size, 0, filler)

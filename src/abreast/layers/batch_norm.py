@@ -1,5 +1,6 @@
 """BatchNorm over the global batch, on any device, with shares of any size."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Mapping
@@ -35,6 +36,7 @@ class Statistics:
     def __init__(self, group: WorkerGroup, batches: BatchFacts, backward: BackwardFacts) -> None:
         self.batches = batches
         self.backward = backward
+        self.is_local = False  # whether layers go by their own input alone for now
         self._group = group
 
     def all_gather(self, name: str, row: torch.Tensor, precedes_backward: bool = True) -> torch.Tensor:
@@ -83,7 +85,7 @@ class SyncedForward(ForwardPatch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.module.training:
             return self.__wrapped__(*args, **kwargs)
-        with _Intercept(self._normalize):
+        with contextlib.nullcontext() if self._statistics.is_local else _Intercept(self._normalize):
             if type(self.module).forward is torch.nn.SyncBatchNorm.forward:
                 return _torch.BatchNorm.forward(self.module, *args, **kwargs)  # type: ignore[arg-type]
             return self.__wrapped__(*args, **kwargs)

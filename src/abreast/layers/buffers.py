@@ -1,5 +1,7 @@
 """Keeping buffers equal on all workers."""
 
+from collections.abc import Iterable
+
 import torch
 
 from abreast import _torch
@@ -16,6 +18,10 @@ class Buffers:
     def __init__(self, group: WorkerGroup) -> None:
         self._group = group
         self._modules: dict[int, torch.nn.Module] = {}
+
+    @property
+    def modules(self) -> Iterable[torch.nn.Module]:
+        return self._modules.values()
 
     def add(self, module: torch.nn.Module) -> None:
         if _torch.own_buffers(module):

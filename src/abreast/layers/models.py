@@ -1,16 +1,19 @@
 """The changes that a run makes to its models."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 import torch
 
 from abreast import _torch
 from abreast.comm import Call, WorkerGroup
+from abreast.comm.values import gather_nodes
 from abreast.layers.autocast import DTYPES, AutocastForward
 from abreast.layers.batch_norm import BackwardFacts, BatchFacts, Statistics, SyncedForward
 from abreast.layers.buffers import Buffers
 from abreast.layers.calls import CallWatcher, WatchedCall
+from abreast.layers.chunk_buffers import ChunkBuffers
 from abreast.layers.patch import ForwardPatch
 
 
@@ -32,19 +35,20 @@ class ModelLayers:
         self.all_buffers = Buffers(group)
         self._group = group
         self._forwards = forwards
-        self._backward = backward
         self._autocast_dtype = DTYPES.get(precision or "")
-        self._sync_batch_norm = sync_batch_norm and group.size > 1
+        self._sync_batch_norm = sync_batch_norm
         self._local_buffers = Buffers(group)  # those that each worker computes from its own data
-        self._statistics: Statistics | None = None
+        self._statistics = Statistics(group, forwards, backward)
         self._batch_norms: dict[int, torch.nn.Module] = {}  # by id, since modules may compare equal
         self._autocast_models: set[int] = set()
         self._watched: set[int] = set()
         self._patches: list[ForwardPatch | WatchedCall] = []
 
     @property
-    def batch_norm_is_active(self) -> bool:
-        return any(module.training for module in self._batch_norms.values())
+    def relays_gradients(self) -> bool:
+        """Whether other workers' gradients may pass through this one's graph."""
+        is_training = any(module.training for module in self._batch_norms.values())
+        return (is_training and not self._statistics.is_local) or bool(gather_nodes)
 
     def add(self, model: torch.nn.Module) -> None:
         """Adding a model again takes in the layers that it has gained."""
@@ -65,19 +69,33 @@ class ModelLayers:
             self._patches.append(WatchedCall(model, self._forwards))
 
     def align_buffers(self, source: int | torch.Tensor) -> None:
-        self._local_buffers.broadcast(source)
+        if not self._statistics.is_local:  # chunks align theirs when their loop is over
+            self._local_buffers.broadcast(source)
+
+    def begin_chunks(self) -> ChunkBuffers:
+        self._statistics.is_local = True
+        return ChunkBuffers(self._group, self.all_buffers.modules)
+
+    def end_chunks(self) -> None:
+        self._statistics.is_local = False
+
+    @contextlib.contextmanager
+    def on_the_global_batch(self) -> Iterator[None]:
+        """For code that every worker runs on all workers' rows."""
+        was_local, self._statistics.is_local = self._statistics.is_local, True
+        try:
+            yield
+        finally:
+            self._statistics.is_local = was_local
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:
-        if self._statistics is not None:
-            self._statistics.shadow(call, values)
+        self._statistics.shadow(call, values)
 
     def release(self) -> None:
         while self._patches:
             self._patches.pop().remove()
 
     def _add_batch_norm(self, module: torch.nn.Module, name: str) -> None:
-        if self._statistics is None:
-            self._statistics = Statistics(self._group, self._forwards, self._backward)
         if id(module) not in self._batch_norms:
             self._batch_norms[id(module)] = module
             self._patches.append(SyncedForward(module, name, self._statistics))

@@ -1,6 +1,7 @@
 """An optimizer whose `step` goes through the owner of the update."""
 
 import contextlib
+import enum
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -21,6 +22,12 @@ Closure = Callable[[], Any]
 _ONE_EVALUATION = set(torch.optim.__all__) - {"LBFGS"}
 
 
+class Sharding(enum.Enum):
+    NONE = enum.auto()
+    SLICES = enum.auto()  # where the optimizer allows them
+    WHOLE_TENSORS = enum.auto()  # for equal bits: a kernel may round the end of a slice otherwise
+
+
 class StepOwner(Protocol):
     def step(self, prepared: "PreparedOptimizer", closure: Closure | None, options: dict[str, Any]) -> Any:
         """The user has called `optimizer.step`. It takes effect only through `prepared.apply`."""
@@ -36,7 +43,7 @@ class PreparedOptimizer:
         group: WorkerGroup,
         parameters: ParameterTable,
         number: int,
-        shard: bool,
+        sharding: Sharding,
     ) -> None:
         if earlier := _prepared_by(optimizer):
             earlier.release()
@@ -46,8 +53,9 @@ class PreparedOptimizer:
         self._replaced = {name: vars(optimizer).get(name) for name in ("step", "zero_grad")}
         self._fused = fused.is_candidate(optimizer, self._own_step, group.device)
         self.sharded: ShardedStep | None = None
-        if shard and group.size > 1:
-            self.sharded = ShardedStep(group, optimizer, self._own_step, number, parameters)
+        if sharding is not Sharding.NONE and group.size > 1:
+            may_cut = sharding is Sharding.SLICES
+            self.sharded = ShardedStep(group, optimizer, self._own_step, number, parameters, may_cut)
         move_state(optimizer)  # only now, when no more than this worker's part is left
         self._released = False
 

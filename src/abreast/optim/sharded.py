@@ -91,10 +91,12 @@ class ShardedStep:
         step: Callable[..., Any],
         number: int,
         parameters: ParameterTable,
+        may_cut: bool,
     ) -> None:
         self.shards: dict[int, Shard] = {}  # by the id of the parameter
         self._group = group
         self._optimizer = optimizer
+        self._may_cut = may_cut and type(optimizer) in _ELEMENT_WISE
         self._own_step = _torch.optim.without_hooks(optimizer, step)
         self._fused = fused.is_candidate(optimizer, step, group.device)
         self._index_of = parameters.index_of
@@ -176,7 +178,7 @@ class ShardedStep:
         # In the buckets' order, so that a worker updates what it has just summed.
         for parameter in sorted(parameters, key=lambda p: -self._index_of[id(p)]):
             sparse = parameter.grad is not None and parameter.grad.is_sparse
-            kinds[parameter.dtype, type(self._optimizer) in _ELEMENT_WISE and not sparse].append(parameter)
+            kinds[parameter.dtype, self._may_cut and not sparse].append(parameter)
         for (dtype, can_cut), members in kinds.items():
             # Weights exist twice while they move. Whole tensors stay together, to be shared out evenly.
             cap = _FLAT_BYTES if can_cut else sum(parameter.nbytes for parameter in members) + 1

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
-from abreast.data.gather import to_plain, weighted_mean
 from abreast.data.loading import Loading
 from abreast.data.passes import Pass
+from abreast.data.turn import Turn
 from abreast.errors import AbreastError
 from abreast.layers.models import ModelLayers
 from abreast.optim.prepared import Closure, PreparedOptimizer, in_fixed_order
@@ -22,6 +21,8 @@ from abreast.scalars import Scalar, is_known_to_be
 from abreast.settings import Settings
 from abreast.step import claims, weights
 from abreast.step.batches import Attribution
+from abreast.step.chunks import Chunks
+from abreast.step.closures import ClosureLosses
 from abreast.step.draws import SharedDraws
 from abreast.step.join import Join
 from abreast.step.joinable import RunJoinable
@@ -62,12 +63,17 @@ class StepController:
         self.sync = make_sync(self)
         self.loss_scale = LossScale() if settings.precision == "fp16" else None
         self.draws = SharedDraws(loading.scopes, loading.seeds, progress)
-        self.tracker = Tracker(topology, loading, self.draws, observers)
-        self.layers = ModelLayers(workers, self.tracker, self, settings.precision, settings.sync_batch_norm)
+        self.tracker = Tracker(topology, loading, self.draws, observers, settings.bitwise)
+        self.layers = ModelLayers(
+            workers, self.tracker, self, settings.precision, settings.patches_batch_norm(workers.size)
+        )
+        self.chunks = Chunks(topology, self.layers)
         self.join = Join(workers, RunJoinable(registry, self.sync, self.layers, self.loss_scale, self))
         self.replicas = Replicas(workers, registry.parameters)
         self.late_checks = LateChecks()
+        self._closures = ClosureLosses(self.tracker.metrics)
         self._strays = Strays(registry.parameters)
+        self._needs_chunks = settings.bitwise
         self._topology = topology
         self._registry = registry
         self._observers = observers
@@ -75,8 +81,6 @@ class StepController:
         self._plan: BackwardPlan | None = None  # of the running backward pass
         self._inside_no_sync = False
         self._sequence_was_split = False  # since the last backward pass
-        # This worker's weight in the latest, and whether it was summed.
-        self._first_window: tuple[Scalar, bool] = (1.0, False)
         self._has_sparse_gradients = False
         self._warned_of: set[claims.Topic] = set()
         self._accepted_claims: frozenset[Hashable] = frozenset()
@@ -108,6 +112,7 @@ class StepController:
         attribution = self.tracker.attribute(loss, batch)
         weighing = self._weigh(loss, attribution, given, summed)
         weights.check_has_gradient(loss, weighing.weight)
+        weights.check_is_counted_once(loss, weighing)
         self.sync.check_usable()
         if self._topology.workers.size > 1:
             self._strays.search(loss)
@@ -115,7 +120,7 @@ class StepController:
         # Autograd computes root_gradient · ∇loss, and the strategy multiplies that by the plan's factor, to
         # get weight · ∇loss. With 3 samples and no loss scale, the two are 1 and 3.
         is_filler = attribution.ticket is not None and attribution.ticket.is_filler
-        relays = is_known_to_be(weighing.weight, 0) and not is_filler and self.layers.batch_norm_is_active
+        relays = is_known_to_be(weighing.weight, 0) and not is_filler and self.layers.relays_gradients
         factor, root_gradient = weights.choose_factor(weighing.weight, sequence, relays)
         if self.loss_scale is not None and factor:
             factor, root_gradient = factor / self.loss_scale.value, root_gradient * self.loss_scale.value
@@ -130,7 +135,7 @@ class StepController:
         needs_number = self.loss_scale is not None or self._topology.sequence.size > 1
         unread = None if needs_number else self.sync.unread_weights
         weighing = weights.weigh(loss, attribution, given, summed, unread)
-        if weighing.drops is not None and self.layers.batch_norm_is_active:
+        if weighing.drops is not None and self.layers.relays_gradients:
             return weights.weigh(loss, attribution, given, summed)  # its NaN would reach the others
         return weighing
 
@@ -148,32 +153,39 @@ class StepController:
         self, loss: torch.Tensor | None, attribution: Attribution, weighing: weights.Weighing, factor: Scalar
     ) -> BackwardPlan:
         """Here, and nowhere else, it is decided whether a backward pass communicates."""
-        loops = self.tracker.loops
+        loops, leaf = self.tracker.loops, self.chunks.leaf
+        if leaf is None and self._needs_chunks:
+            raise AbreastError(
+                "bitwise=True sums gradients chunk by chunk, and this backward is in none; call it inside "
+                "`for batch in step`, where `step` comes from loader.steps(chunk_size=...)"
+            )
         ticket = None if loops.current is None else loops.current.ticket
         communicates = not self._inside_no_sync and (ticket is None or ticket.ends_turn)
 
         window = loops.window()
         if window == 0:
-            earlier = self._first_window[0] if self.sync.open_windows else 0.0
-            self._first_window = (earlier + weighing.weight, weighing.summed)
+            self._closures.note_backward(weighing, continues_window=bool(self.sync.open_windows))
         objections = self.tracker.begin_backward(loss, attribution, weighing)
         self.late_checks.add(weighing, window)
-        further = [*objections, *self.late_checks.claims_due(window)]
+        further = [
+            *objections,
+            *self.chunks.objections(attribution.known),
+            *self.late_checks.claims_due(window),
+        ]
         stated: frozenset[Hashable] = weighing.claims
         if further or self._warned_of:
             stated = claims.without_topics([*stated, *further], self._warned_of)
-        turn = 0 if ticket is None else ticket.turn
-        steps = self.progress.steps
         return BackwardPlan(
             weighing.weight,
             factor,
             communicates,
             window,
-            turn,
-            steps,
+            loops.turn,
+            self.progress.steps,
             weighing.summed,
             stated,
             weighing.drops,
+            leaf,
         )
 
     def _carry_out(self, plan: BackwardPlan, run_autograd: Callable[[], None] | None = None) -> None:
@@ -205,7 +217,8 @@ class StepController:
         self._check_overflow(reduction)
         self.replicas.after_reduction(has_joined)
         self.late_checks.after_reduction()
-        self.draws.after_reduction()
+        if self.chunks.leaf is None:  # a chunk keeps its own numbers
+            self.draws.after_reduction()
 
     def backward_factor(self) -> Scalar:
         """In a bare backward, a layer may ask before the first gradient has brought a plan."""
@@ -226,7 +239,8 @@ class StepController:
 
     # Turns and micro-batches, as prepared loaders report them
 
-    def begin_turn(self, running: Pass) -> None:
+    def begin_turn(self, running: Pass, turn: Turn) -> None:
+        self.chunks.begin_turn(running, turn)
         self.tracker.loops.begin_turn(running)
         self.draws.begin_turn()
         self._stepped.clear()
@@ -241,6 +255,7 @@ class StepController:
         self.tracker.loops.end_micro_batches(running)
 
     def end_turn(self, running: Pass) -> None:
+        self.chunks.leave_loop(running)
         if self.tracker.loops.end_turn(running):
             self.sync.discard_windows()
 
@@ -250,9 +265,11 @@ class StepController:
         optimizer, loss = prepared.optimizer, None
         if closure is not None and prepared.evaluates_once:  # then an overflow can still cancel the step
             with torch.enable_grad():
-                loss, closure = self._global_loss(closure()), None
+                loss, closure = self._closures.pool(closure()), None
         parameters = parameters_of(optimizer)
         self._check_may_step(parameters)
+        self.chunks.leave_all()
+        self.chunks.finish()
         if closure is None:
             self._check_gradients(prepared, parameters)
         for observer in self._observers:
@@ -308,6 +325,7 @@ class StepController:
 
     def interrupt(self) -> None:
         """End all passes and forget open windows, because another state is about to be loaded."""
+        self.chunks.abandon()
         self.tracker.end_all()
         self.sync.discard_windows()
 
@@ -360,24 +378,12 @@ class StepController:
             self._stepped_ever.add(prepared)
 
     def _apply(self, prepared: PreparedOptimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
-        # A line search must see the global loss, to go the same way on every worker.
-        global_closure = None if closure is None else lambda: self._global_loss(closure())
+        global_closure = None if closure is None else lambda: self._closures.pool_for_search(closure())
         workers = self._topology.workers
         if self._has_sparse_gradients and workers.size > 1 and workers.transport.is_queued:
             with in_fixed_order():
                 return prepared.apply(global_closure, options)
         return prepared.apply(global_closure, options)
-
-    def _global_loss(self, loss: torch.Tensor | float | None) -> torch.Tensor | float | None:
-        workers = self._topology.workers
-        if loss is None or workers.size == 1:
-            return loss
-        weight, summed = self._first_window
-        parts = list(
-            workers.all_gather_object(Call(Op.MEAN, "of a closure"), (to_plain(loss), float(weight))).values()
-        )
-        mean = weighted_mean(loss, parts, workers.device)
-        return mean * sum(weight > 0 for _, weight in parts) if summed else mean
 
     def _count_update(self, prepared: PreparedOptimizer) -> None:
         """Optimizers that each step once in a turn make one update."""

@@ -8,8 +8,9 @@ import torch
 from torch.autograd.graph import Node
 
 from abreast import _torch
+from abreast.comm.values import gather_nodes
 from abreast.scalars import Scalar, Unread, as_scalar, is_known_to_be
-from abreast.step.terms import Term, is_cross_entropy_mean, is_torch_sum, terms_of
+from abreast.step.terms import Term, is_cross_entropy_mean, is_torch_sum, nodes_under, terms_of
 
 _COUNT = "abreast count"  # the key under which a cross-entropy's node keeps its count beyond backward
 
@@ -60,7 +61,15 @@ def read_loss(loss: torch.Tensor, rows: int | None, unread: Unread | None) -> Lo
     sums = [term for term in terms if is_torch_sum(term.node, rows)]
     if len(sums) == len(terms) and all(term.is_linear and not term.factors for term in sums):
         return LossReading(is_sum=True)
+    if gather_nodes:  # a mean over gathered rows is right under any weights
+        pairs = zip(entropies, counts, strict=True)
+        counts = tuple(count for term, count in pairs if not comes_from_gather(term.node))
     return LossReading(counts=counts, has_sum=any(not _may_be_a_mean(term, rows) for term in sums))
+
+
+def comes_from_gather(node: Node | None) -> bool:
+    """Whether gradients go from it to other workers."""
+    return bool(gather_nodes) and not set(gather_nodes).isdisjoint(nodes_under(node))
 
 
 def _count_of(node: Node) -> torch.Tensor | None:

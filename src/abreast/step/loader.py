@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from abreast.data.passes import Pass
+from abreast.data.plan import Cut
 from abreast.data.position import Position
 from abreast.data.turn import Turn
 from abreast.errors import AbreastError, check_count
@@ -36,13 +37,25 @@ class Loader:
         return not self._length.is_known or len(self) > 0
 
     def __iter__(self) -> Iterator[Any]:
-        return _Batches(self._position, self._controller, None)
+        return _Batches(self._position, self._controller, Cut())
 
-    def steps(self, micro_batch_size: int | None = None) -> "Updates":
-        """One iterable for each update, which yields this worker's share in micro-batches."""
+    def steps(self, micro_batch_size: int | None = None, *, chunk_size: int | None = None) -> "Updates":
+        """One iterable for each update, which yields this worker's share in micro-batches.
+
+        Args:
+            micro_batch_size: cuts each worker's share.
+            chunk_size: cuts the global batch, and deals whole chunks. Each has its own random numbers,
+                collation and BatchNorm statistics, so that those do not depend on the number of workers.
+        """
+        if chunk_size is None:
+            if micro_batch_size is not None:
+                check_count("micro_batch_size", micro_batch_size)
+            return Updates(self._position, self._controller, Cut(micro_batch_size))
         if micro_batch_size is not None:
-            check_count("micro_batch_size", micro_batch_size)
-        return Updates(self._position, self._controller, micro_batch_size)
+            raise ValueError("micro_batch_size does not go with chunk_size; chunks are the micro-batches")
+        check_count("chunk_size", chunk_size)
+        self._position.source.check_takes_chunks()
+        return Updates(self._position, self._controller, Cut(int(chunk_size), in_chunks=True))
 
     @property
     def num_real(self) -> int:
@@ -68,16 +81,16 @@ class Loader:
 class Updates:
     """What `loader.steps()` returns."""
 
-    def __init__(self, position: Position, controller: StepController, micro_batch_size: int | None) -> None:
+    def __init__(self, position: Position, controller: StepController, cut: Cut) -> None:
         self._position = position
         self._controller = controller
-        self._micro_batch_size = micro_batch_size
+        self._cut = cut
 
     def __len__(self) -> int:
         return self._position.length.count()
 
     def __iter__(self) -> Iterator["MicroBatches"]:
-        return _Updates(self._position, self._controller, self._micro_batch_size)
+        return _Updates(self._position, self._controller, self._cut)
 
 
 class MicroBatches:
@@ -91,6 +104,7 @@ class MicroBatches:
         self._pass = running
         self._turn = turn
         self._controller = controller
+        self._num_loops = 0
         self._share = running.issue_share(turn)
         controller.tracker.add_batch(running, self._share, None)
 
@@ -98,21 +112,32 @@ class MicroBatches:
         return len(self._turn.batches)
 
     def __iter__(self) -> Iterator[Any]:
-        running, batches, tracker = self._pass, self._turn.batches, self._controller.tracker
+        running, controller = self._pass, self._controller
         if running.turn != self._share.turn:
             raise AbreastError(
                 "the loader has gone on to a later turn; use each turn's micro-batches inside it"
             )
+        repeat, self._num_loops = self._num_loops, self._num_loops + 1
+        try:
+            yield from self._micro_batches(repeat)
+        finally:  # `zip` drops a loop without asking it to end
+            if running.turn == self._share.turn and repeat + 1 == self._num_loops:
+                controller.chunks.leave_loop(running, repeat)
+        controller.tracker.add_batch(running, running.issue_share(self._turn), None)
+        controller.end_micro_batches(running)
+        controller.chunks.finish()
+
+    def _micro_batches(self, repeat: int) -> Iterator[Any]:
+        running, batches, tracker = self._pass, self._turn.batches, self._controller.tracker
         device = running.source.group.device
         for index, batch in enumerate(batches):
             ticket, data = running.issue_micro_batch(self._share, batches, index), batch.on_device(device)
             if index + 1 < len(batches):
                 batches[index + 1].start_copy(device)
+            self._controller.chunks.begin_chunk(running, ticket, repeat)
             tracker.loops.begin_micro_batch(running)
             tracker.add_batch(running, ticket, data)
             yield data
-        tracker.add_batch(running, running.issue_share(self._turn), None)
-        self._controller.end_micro_batches(running)
 
 
 class _Batches(Turns[Any]):

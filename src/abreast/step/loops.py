@@ -27,6 +27,17 @@ class Loops:
         self._running: list[Pass] = []
         self._micro_batches: dict[Pass, _MicroBatchLoop] = {}
 
+    @property
+    def turn(self) -> int:
+        return 0 if self.current is None or self.current.ticket is None else self.current.ticket.turn
+
+    @property
+    def is_inside_micro_batches(self) -> bool:
+        """Those of a given size. Whether there are several depends on the number of workers."""
+        micro_batches = self._current_micro_batches()
+        is_cut = self.current is not None and self.current.cut.size is not None
+        return is_cut and micro_batches is not None and micro_batches.running
+
     def begin_pass(self, new: Pass) -> None:
         self._running.append(new)
 

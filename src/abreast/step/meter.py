@@ -8,9 +8,9 @@ import torch
 from abreast.comm import Call, Op
 from abreast.data import gather as gathering
 from abreast.scalars import Scalar, Unread, is_known_to_be
-from abreast.step import claims
+from abreast.step import claims, exact
 from abreast.step.metrics import Metrics
-from abreast.step.weights import Weight
+from abreast.step.weights import Weighing, Weight
 
 
 class Meter:
@@ -20,6 +20,7 @@ class Meter:
         workers = metrics.workers
         self._metrics = metrics
         self._unread = Unread(workers.device, torch.float64) if workers.transport.is_queued else None
+        self._shape: tuple[int, ...] | None = None
         self._total: torch.Tensor | None = None
         self._weight: Scalar = 0.0
         self._claims: set[claims.Claim] = set()
@@ -28,15 +29,31 @@ class Meter:
         """`value` is a mean over `weight` items, as in `Run.mean`. It does not communicate."""
         _, weighing = self._metrics.weigh(value, weight, batch, self._unread)
         self._claims.update(weighing.claims)
-        own = weighing.weight
-        if is_known_to_be(own, 0):
+        if is_known_to_be(weighing.weight, 0):
             return
         tensor = gathering.as_tensor(value)
-        if self._total is not None and tensor.shape != self._total.shape:
+        if self._shape not in (None, shape := tuple(tensor.shape)):
             raise ValueError(
-                f"a meter got the shape {tuple(tensor.shape)} after {tuple(self._total.shape)}; add means "
-                "over the batch, such as correct.double().mean()"
+                f"a meter got the shape {shape} after {self._shape}; add means over the batch, such as "
+                "correct.double().mean()"
             )
+        self._shape = shape
+        self._pool(tensor, weighing)
+
+    def compute(self) -> torch.Tensor:
+        """The mean over all workers, in float64; NaN if nothing was added. Every worker must call it."""
+        (mean, weight), workers = self._own_mean(), self._metrics.workers
+        everyone = workers.all_gather_object(Call(Op.MEAN, "of a meter"), (mean, weight, self._claims))
+        claims.check({claim for _, _, stated in everyone.values() for claim in stated}, "meter.add")
+        if any(math.isnan(other) for _, other, _ in everyone.values()):
+            raise ValueError("a meter got a weight that is not valid; give the count of items, 0 or more")
+        return self._metrics.weighted_mean(0.0, [other[:2] for other in everyone.values()])
+
+    def reset(self) -> None:
+        self._shape, self._total, self._weight, self._claims = None, None, 0.0, set()
+
+    def _pool(self, tensor: torch.Tensor, weighing: Weighing) -> None:
+        own = weighing.weight
         part = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
         if isinstance(own, torch.Tensor):
             own = own.double()
@@ -48,18 +65,28 @@ class Meter:
         self._total = part if self._total is None else _add(self._total, part)
         self._weight = self._weight + own
 
-    def compute(self) -> torch.Tensor:
-        """The mean over all workers, in float64; NaN if nothing was added. Every worker must call it."""
-        weight, workers = float(self._weight), self._metrics.workers
-        mean = math.nan if self._total is None else (self._total / weight).tolist()
-        everyone = workers.all_gather_object(Call(Op.MEAN, "of a meter"), (mean, weight, self._claims))
-        claims.check({claim for _, _, stated in everyone.values() for claim in stated}, "meter.add")
-        if any(math.isnan(other) for _, other, _ in everyone.values()):
-            raise ValueError("a meter got a weight that is not valid; give the count of items, 0 or more")
-        return gathering.weighted_mean(0.0, [other[:2] for other in everyone.values()], workers.device)
+    def _own_mean(self) -> exact.Part:
+        weight = float(self._weight)
+        return math.nan if self._total is None else (self._total / weight).tolist(), weight
+
+
+class ExactMeter(Meter):
+    """It does not round until `compute`, and so reads every value from the device."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        super().__init__(metrics)
+        self._unread = None
+        self._part: exact.Part = (math.nan, 0.0)
 
     def reset(self) -> None:
-        self._total, self._weight, self._claims = None, 0.0, set()
+        super().reset()
+        self._part = (math.nan, 0.0)
+
+    def _pool(self, tensor: torch.Tensor, weighing: Weighing) -> None:
+        self._part = exact.pool([self._part, (tensor.tolist(), float(weighing.weight))])
+
+    def _own_mean(self) -> exact.Part:
+        return self._part
 
 
 def _add(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

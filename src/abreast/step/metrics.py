@@ -11,12 +11,13 @@ import torch
 
 from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
+from abreast.comm.values import WayBack
 from abreast.data import gather as gathering
 from abreast.data.gather import Rows
 from abreast.data.passes import Pass
 from abreast.errors import AbreastError
 from abreast.scalars import Scalar, Unread
-from abreast.step import claims, weights
+from abreast.step import claims, exact, weights
 from abreast.step.batches import Attribution, Batches
 from abreast.step.fillers import Fillers
 from abreast.step.loops import Loops
@@ -43,7 +44,10 @@ class _Contribution(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, topology: Topology, batches: Batches, loops: Loops, fillers: Fillers) -> None:
+    def __init__(
+        self, topology: Topology, batches: Batches, loops: Loops, fillers: Fillers, is_exact: bool
+    ) -> None:
+        self.is_exact = is_exact  # whether means are taken without rounding
         self.workers = topology.workers
         self._topology = topology
         self._batches = batches
@@ -96,9 +100,26 @@ class Metrics:
                 "filler; pass batch=, with that batch, or batch=() if it comes from other data"
             )
         parts = [(other.value, other.weight) for other in everyone]
-        return gathering.weighted_mean(value, parts, self.workers.device)
+        return self.weighted_mean(value, parts)
 
-    def gather(self, value: object, batch: object) -> Any:
+    def weighted_mean(self, like: Any, parts: list[tuple[Any, Any]]) -> torch.Tensor:
+        """Of each worker's plain value and its weight."""
+        parts = [exact.rounded_mean(parts)] if self.is_exact else parts
+        return gathering.weighted_mean(like, parts, self.workers.device)
+
+    def check_may_couple(self, call: str) -> None:
+        """Before gradients go from one worker's loss to another's samples."""
+        if self._topology.sequence.size > 1:
+            raise AbreastError(f"{call} does not go with sequence_parallel; leave that at 1")
+        if self.workers.inside_join:
+            raise AbreastError(f'{call} does not go with join(); use tail="exact", which needs none')
+        if self._loops.is_inside_micro_batches:
+            raise AbreastError(
+                f"{call} was called inside a loop over micro-batches, where it would see only one of each "
+                "worker's; in place of that loop, call run.backward_coupled(step, encode, loss_fn)"
+            )
+
+    def gather(self, value: object, batch: object, pad_value: float | None, way_back: WayBack | None) -> Any:
         attribution, finished = self._attribute(value, batch), self._loops.finished
         readings = [_readings_of(attribution.candidates)]
         passes: dict[Any, Pass] = {}
@@ -116,7 +137,9 @@ class Metrics:
                 )
                 whole = {name: Rows.of_pass(own, name[-1]) for name, own in passes.items()}
                 readings.insert(0 if comes_first else 1, whole)
-        result, chosen = gathering.gather(value, self._topology, readings, claims.unknown_batch("gather"))
+        result, chosen = gathering.gather(
+            value, self._topology, readings, claims.unknown_batch("gather"), way_back, pad_value
+        )
         self._note(attribution)
         if not gathering.has_rows(value):  # it was added up by hand
             self._fillers.warn_of_ended()

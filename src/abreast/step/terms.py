@@ -109,16 +109,20 @@ def is_torch_sum(node: Node, rows: int | None) -> bool:
     return _kinds(chain).startswith(_TORCH_SUMS)
 
 
-def leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensors that get a `.grad` from it."""
-    stack, seen = [] if loss.grad_fn is None else [loss.grad_fn], set()
+def nodes_under(root: Node | None) -> Iterator[Node]:
+    stack, seen = [] if root is None else [root], set()
     while stack:
         node = stack.pop()
         if node not in seen:
             seen.add(node)
             stack += _inputs(node)
-            if (leaf := _torch.graph.accumulated_tensor(node)) is not None:
-                yield leaf
+            yield node
+
+
+def leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors that get a `.grad` from it."""
+    leaves = map(_torch.graph.accumulated_tensor, nodes_under(loss.grad_fn))
+    return (leaf for leaf in leaves if leaf is not None)
 
 
 def _inputs(node: Node) -> list[Node]:

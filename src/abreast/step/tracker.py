@@ -43,13 +43,18 @@ class Tracker:
     """It is told of every pass, batch, forward, backward and update. It decides nothing about them."""
 
     def __init__(
-        self, topology: Topology, loading: Loading, draws: SharedDraws, observers: Sequence[Observer]
+        self,
+        topology: Topology,
+        loading: Loading,
+        draws: SharedDraws,
+        observers: Sequence[Observer],
+        exact_means: bool,
     ) -> None:
         self.loops = Loops()
         self.looks = loading.looks
         self._batches = Batches()
         self.fillers = Fillers(self._batches.is_stored)
-        self.metrics = Metrics(topology, self._batches, self.loops, self.fillers)
+        self.metrics = Metrics(topology, self._batches, self.loops, self.fillers, exact_means)
         self._workers = topology.workers
         self._loading = loading
         self._draws = draws
@@ -103,7 +108,7 @@ class Tracker:
             attribution = self._backward
         answers = {issued.ticket.is_filler for issued in attribution.candidates}
         if len(answers) > 1:
-            self._objections = [_UNKNOWN_FILLER]
+            self.object_to_next_backward(_UNKNOWN_FILLER)
         return answers == {True}
 
     def is_filler_batch(self, batch: object) -> bool:
@@ -117,6 +122,9 @@ class Tracker:
 
     def attribute(self, loss: torch.Tensor | None, batch: object) -> Attribution:
         return self._batches.of_loss(loss) if batch is None else self._batches.given(batch)
+
+    def object_to_next_backward(self, objection: Objection) -> None:
+        self._objections = [objection]
 
     def begin_backward(
         self, loss: torch.Tensor | None, attribution: Attribution, weighing: Weighing

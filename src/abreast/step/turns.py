@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 from abreast.comm import Call, Op
 from abreast.data.passes import Pass
+from abreast.data.plan import Cut
 from abreast.data.position import Position
 from abreast.data.turn import Turn
 from abreast.errors import AbreastError, MismatchError, warn
@@ -25,10 +26,10 @@ _CALLS = frozenset(code for name, code in dis.opmap.items() if name.startswith((
 class Turns(abc.ABC, Generic[T]):
     """The turns of one pass in which this worker has a batch. The pass begins with the first `next`."""
 
-    def __init__(self, position: Position, controller: StepController, micro_batch_size: int | None) -> None:
+    def __init__(self, position: Position, controller: StepController, cut: Cut) -> None:
         self._position = position
         self._controller = controller
-        self._micro_batch_size = micro_batch_size
+        self._cut = cut
         self._pass: Pass | None = None
         self._turn: Turn | None = None
         self._error: str | None = None  # what the data raised
@@ -57,7 +58,7 @@ class Turns(abc.ABC, Generic[T]):
         if self._turn is None:
             self.close()
             raise StopIteration
-        self._controller.begin_turn(running)
+        self._controller.begin_turn(running, self._turn)
         return self._deliver(running, self._turn)
 
     def close(self) -> None:
@@ -85,6 +86,7 @@ class Turns(abc.ABC, Generic[T]):
         is_ragged = source.plan.tail == "ragged"
         running = self._pass = self._pass or self._begin(by_hand)
         self._controller.end_turn(running)
+        self._controller.chunks.finish()
         while True:
             if is_ragged and source.shared and self._turn is not None and not self._turn.smallest:
                 join.wait_for_others()  # those who sat that turn out catch up
@@ -99,7 +101,9 @@ class Turns(abc.ABC, Generic[T]):
         group = self._position.source.group
         if group.inside_join:
             group.barrier(Call(Op.LOADER, "starting a pass"), everyone=True)
-        running = self._position.begin_pass(self._micro_batch_size, by_hand)
+        if self._cut.in_chunks:
+            group.check_same(Call(Op.LOADER, "its chunks"), {"chunk_size": self._cut.size})
+        running = self._position.begin_pass(self._cut, by_hand)
         self._controller.tracker.begin_pass(running)
         if running.start.position and any(type(user) is itertools.cycle for user in gc.get_referrers(self)):
             warn(

@@ -8,11 +8,12 @@ import torch
 from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.data.ticket import Ticket
+from abreast.errors import AbreastError
 from abreast.scalars import Scalar, Unread, as_scalar, is_known_to_be
 from abreast.step import claims
 from abreast.step.batches import Attribution
 from abreast.step.claims import Claim, Topic
-from abreast.step.graph import LossReading, read_loss
+from abreast.step.graph import LossReading, comes_from_gather, read_loss
 
 Weight = torch.Tensor | SupportsFloat
 
@@ -126,12 +127,20 @@ def check_has_gradient(loss: torch.Tensor, weight: Scalar) -> None:
         raise ValueError("the loss has no gradient; compute it outside no_grad, or skip it with weight=0")
 
 
+def check_is_counted_once(loss: torch.Tensor, weighing: Weighing) -> None:
+    if weighing.summed and comes_from_gather(loss.grad_fn):
+        raise AbreastError(
+            "the loss is a sum over rows that were gathered, so each worker would add the whole of it; take "
+            "their mean, and multiply that by their number"
+        )
+
+
 def choose_factor(weight: Scalar, sequence: WorkerGroup, relays: bool) -> tuple[Scalar, float]:
     """A factor, and weight / factor. Autograd computes the latter times ∇loss.
 
     A worker's own weight keeps the values as in plain PyTorch, which is what float16 needs. Workers that
     share sequences pass gradients to each other, and so must have one factor. A worker that `relays`
-    the others' gradients through BatchNorm needs a factor even with no weight of its own.
+    the others' gradients, as in BatchNorm, needs a factor even with no weight of its own.
     """
     if isinstance(weight, torch.Tensor):  # where it is 0, its loss gives no gradient, or that is dropped
         return weight.masked_fill(weight == 0, 1), 1.0

@@ -1,25 +1,23 @@
-"""What strategies share in which every worker holds whole parameters: hooks that fill flat buckets."""
+"""What strategies share whose hooks fill flat buckets, which leave during the backward pass."""
 
 import abc
 import math
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup, launches
 from abreast.compression import residuals_due
 from abreast.errors import AbreastError
 from abreast.parameters import ParameterTable
 from abreast.scalars import Scalar, is_known_to_be
-from abreast.sync import compiling, hooks
+from abreast.sync import compiling
 from abreast.sync.bucket import Bucket
 from abreast.sync.buckets import Buckets
+from abreast.sync.hooked import HookedSync
 from abreast.sync.reducer import Reducer
-from abreast.sync.strategy import BackwardOwner, BackwardPlan, GradientSync, Reduction
+from abreast.sync.strategy import BackwardOwner, BackwardPlan, Reduction
 from abreast.sync.window import RunningBackward
 
 _LARGE = 1 << 18  # elements: on the CPU such a gradient is packed at once, while still in the cache
@@ -27,11 +25,8 @@ _LARGE = 1 << 18  # elements: on the CPU such a gradient is packed at once, whil
 _communicating: list["BucketedSync"] = []  # the strategies of this process that are in a pass which reduces
 
 
-class BucketedSync(GradientSync):
-    """A backward pass goes through `_open`, `_start`, the hooks, and then `_finish` or `_abort`.
-
-    Subclasses say where gradients are kept between passes, in the abstract methods at the end.
-    """
+class BucketedSync(HookedSync):
+    """Subclasses say where gradients are kept between passes, in the abstract methods at the end."""
 
     def __init__(
         self,
@@ -41,18 +36,12 @@ class BucketedSync(GradientSync):
         buckets: Buckets,
         reducer: Reducer,
     ) -> None:
-        self.parameters = parameters
+        super().__init__(owner, group, parameters)
         self.compressor = buckets.compressor
-        self._owner = owner
-        self._group = group
-        self._tensors = parameters.tensors
         self._buckets = buckets
         self._reducer = reducer
         self._expected_total = float(group.size)  # see Note [The divisor]
-        self._hooks: list[RemovableHandle] = []
-        self._released = False
         self._shares_passes = False  # whether another strategy has communicated during one of its passes
-        self._running: RunningBackward | None = None
         self._large = _LARGE if not group.transport.is_queued else math.inf
         if buckets.transport.works_in_background:
             compiling.start_cutting(self, buckets.sizes.cap)
@@ -61,43 +50,9 @@ class BucketedSync(GradientSync):
     def compression_ratio(self) -> float:
         return self._buckets.compression_ratio
 
-    def track(self, indices: Iterable[int]) -> None:
-        """Parameters are taken over from any earlier strategy. Frozen ones, as a teacher's, are shared."""
-        self.check_usable()
-        new = {index: self._tensors[index] for index in indices}
-        for parameter in new.values():
-            if parameter.requires_grad:
-                for earlier in hooks.listeners(parameter):
-                    earlier.release()
-        for index, parameter in new.items():
-            if not hooks.listeners(parameter):
-                self._hooks += hooks.attach(self, index, parameter)
-
-    def check_usable(self) -> None:
-        self._group.watch.check()
-        if self._released:
-            raise AbreastError(
-                "a newer Run or DataParallel has taken this model over; use that one, and give models "
-                "that share parameters to the same one"
-            )
-
     def release(self) -> None:
-        self._released = True
+        super().release()
         compiling.stop_cutting(self)
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def backward(self, plan: BackwardPlan, run_autograd: Callable[[], None] | None = None) -> None:
-        self.check_usable()
-        backward = self._open()
-        try:
-            self._start(backward, plan)
-            if run_autograd is not None:
-                run_autograd()
-        except BaseException:
-            self._abort(backward)
-            raise
-        self._finish(backward)
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:
         """A reduction is one call or two. The first starts it here, and the header ends it."""
@@ -110,14 +65,6 @@ class BucketedSync(GradientSync):
             self._start(backward := self._open(), plan)
         if call.op is Op.HEADER:
             self._finish(backward)
-
-    def reduced_gradients(self) -> list[torch.Tensor | None]:
-        return [None if self._is_local(index) else p.grad for index, p in enumerate(self._tensors)]
-
-    def set_reduced_gradients(self, gradients: list[torch.Tensor | None]) -> None:
-        for index, gradient in enumerate(gradients):
-            if not self._is_local(index):
-                self._tensors[index].grad = gradient
 
     def state_dict(self) -> dict[str, Any]:
         layout = [bucket.gradients.names for bucket in self._buckets.all]
@@ -192,28 +139,6 @@ class BucketedSync(GradientSync):
         if self in _communicating:
             _communicating.remove(self)
 
-    def _open_bare(self) -> RunningBackward:
-        """For a pass that the user has started: `loss.backward()`, or `torch.autograd.grad`."""
-        backward = self._open()
-
-        def end() -> None:
-            if backward.plan is None:
-                self._abort(backward)
-            else:
-                self._finish(backward)
-
-        weakref.finalize(end, self._abort, backward)  # if the pass raises, autograd drops `end` uncalled
-        _torch.after_backward(end)
-        return backward
-
-    def _start_bare(self, backward: RunningBackward) -> None:
-        if torch.is_grad_enabled():
-            raise AbreastError(
-                "backward(create_graph=True) cannot be reduced over workers; "
-                "take inner gradients with torch.autograd.grad, and call run.backward on the final loss"
-            )
-        self._start(backward, self._owner.plan_bare_backward())
-
     def _start(self, backward: RunningBackward, plan: BackwardPlan) -> None:
         backward.plan = plan
         if plan.communicates and self._buckets.transport.is_queued:
@@ -232,21 +157,12 @@ class BucketedSync(GradientSync):
             # break Note [One sequence], and so they wait for the end then.
             backward.launches &= not (self._shares_passes or launches.used_by_layers)
 
-    def _finish(self, backward: RunningBackward) -> None:
-        plan = backward.plan
-        assert plan is not None
+    def _complete(self, backward: RunningBackward, plan: BackwardPlan) -> Reduction | None:
         self._close()
-        reduction = None
-        try:
-            with torch.set_grad_enabled(False):
-                if plan.communicates:
-                    reduction = self._reduce(backward, plan)
-                else:
-                    self._keep_unreduced(backward, plan)
-        except BaseException:
-            self._owner.end_backward(None, raised=True)
-            raise
-        self._owner.end_backward(reduction, raised=False)
+        if plan.communicates:
+            return self._reduce(backward, plan)
+        self._keep_unreduced(backward, plan)
+        return None
 
     def _reduce(self, backward: RunningBackward, plan: BackwardPlan) -> Reduction:
         self._collect(backward)
@@ -324,10 +240,6 @@ class BucketedSync(GradientSync):
 
     @abc.abstractmethod
     def _after_reduction(self, backward: RunningBackward, plan: BackwardPlan, divisor: Scalar) -> None: ...
-
-    @abc.abstractmethod
-    def _is_local(self, index: int) -> bool:
-        """Whether a parameter's `.grad` is this worker's alone."""
 
     @abc.abstractmethod
     def _plan_shadow(self) -> BackwardPlan:

@@ -106,18 +106,21 @@ class Header:
         """The square of a sum of n numbers is n times the sum of their squares only if all are equal."""
         active, turns, turns_squared, steps, steps_squared = counts
         same_turn, same_steps = turns**2 == turns_squared * active, steps**2 == steps_squared * active
-        if same_turn and same_steps:
-            return
-        message = (
-            "the workers ran backward in different turns of the loop, so one of them skipped it; "
-            "to skip a batch on one worker, call run.backward(loss, weight=0)"
+        if not (same_turn and same_steps):
+            raise self._group.watch.fail(out_of_step(same_turn))
+
+
+def out_of_step(same_turn: bool) -> MismatchError:
+    """For workers that differ in their turn, or else in their optimizers' steps."""
+    if same_turn:
+        return MismatchError(
+            "optimizer.step() ran on some workers and not on others, which has parted their weights; "
+            "decide on a value that all have, such as run.mean(loss) or the norm of the gradients"
         )
-        if same_turn:
-            message = (
-                "optimizer.step() ran on some workers and not on others, which has parted their weights; "
-                "decide on a value that all have, such as run.mean(loss) or the norm of the gradients"
-            )
-        raise self._group.watch.fail(MismatchError(message))
+    return MismatchError(
+        "the workers ran backward in different turns of the loop, so one of them skipped it; "
+        "to skip a batch on one worker, call run.backward(loss, weight=0)"
+    )
 
 
 def _counts(plan: BackwardPlan) -> tuple[int, ...]:

@@ -109,36 +109,29 @@ class Reducer:
     def _report(self, backward: RunningBackward, plan: BackwardPlan) -> Report:
         window, bucket_of = backward.window, self._buckets.of
         has_weight = not is_known_to_be(window.weight, 0) and plan.turn is not None
-        is_on_device = isinstance(window.weight, torch.Tensor)
+        usual = Report(
+            has_weight,
+            tuple(backward.fill_order),
+            frozenset(window.in_buckets),
+            summed=window.summed,
+            weight_is_on_device=isinstance(window.weight, torch.Tensor),
+            is_uneven=window.is_uneven,
+            claims=window.claims,
+        )
         if not (window.outside_buckets or window.dropped):
-            dense = frozenset(window.in_buckets)
-            return Report(
-                has_weight,
-                tuple(backward.fill_order),
-                dense,
-                summed=window.summed,
-                weight_is_on_device=is_on_device,
-                is_uneven=window.is_uneven,
-                claims=window.claims,
-            )
+            return usual
         sparse = frozenset(index for index, tensor in window.outside_buckets.items() if tensor.is_sparse)
         unpacked = window.outside_buckets.keys() - sparse
         need_bucket: set[int] = set()
         if self._buckets.needed and not unpacked <= bucket_of.keys():
             # Make room for all at once, so that parameters which are used later get no tiny buckets.
             need_bucket = unpacked | {index for index, p in enumerate(self._parameters) if p.requires_grad}
-        return Report(
-            has_weight=has_weight,
-            fill_order=tuple(backward.fill_order),
-            dense=frozenset(window.in_buckets | unpacked),
+        return usual._replace(
+            dense=usual.dense | unpacked,
             sparse=sparse,
             dropped=frozenset(window.dropped if is_known_to_be(window.weight, 0) else ()),
             late=frozenset(index for index in unpacked if index in bucket_of and bucket_of[index].launched),
             need_bucket=frozenset(need_bucket - bucket_of.keys() - sparse),
-            summed=window.summed,
-            weight_is_on_device=is_on_device,
-            is_uneven=window.is_uneven,
-            claims=window.claims,
         )
 
     def _write_means(

@@ -12,6 +12,13 @@ from abreast.parameters import ParameterTable
 from abreast.scalars import Scalar, Unread
 
 
+class Leaf(NamedTuple):
+    """The place of a backward pass among those over chunks, which is the same for any number of workers."""
+
+    loop: int  # counts the run's loops over chunks
+    chunk: int
+
+
 class BackwardPlan(NamedTuple):
     """The owner's decision on how one backward pass counts. A strategy carries it out."""
 
@@ -24,6 +31,7 @@ class BackwardPlan(NamedTuple):
     summed: bool = False  # whether its window gives Σ weight · ∇loss, undivided
     claims: frozenset[Hashable] = frozenset()  # the owner's; they are pooled for `check_claims`
     drops: torch.Tensor | None = None  # on the device: whether its gradients are dropped after all
+    leaf: Leaf | None = None  # None outside chunks
 
 
 class Objection(NamedTuple):

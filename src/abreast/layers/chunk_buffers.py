@@ -1,0 +1,98 @@
+"""Buffers in a loop over chunks, which must not depend on which chunks a worker has had.
+
+Every chunk starts from the buffers as they were before the loop. Afterwards, BatchNorm's running statistics
+are put together as if one process had gone through the chunks in order. Other buffers keep what chunk 0 has
+made of them.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from abreast import _torch
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.replicate import broadcast_tensors
+from abreast.comm.values import all_gather_values
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class _Saved(NamedTuple):
+    module: torch.nn.Module
+    name: str
+    value: torch.Tensor
+
+    def restore(self) -> None:
+        """One that has changed its shape is a cache, and stays."""
+        buffer = getattr(self.module, self.name)
+        if buffer is not None and buffer.shape == self.value.shape:
+            buffer.data.copy_(self.value)  # a graph that is still alive may have saved it
+
+
+class ChunkBuffers:
+    """Of one loop."""
+
+    def __init__(self, group: WorkerGroup, modules: Iterable[torch.nn.Module]) -> None:
+        self._group = group
+        self._norms: list[torch.nn.Module] = []
+        self._others: list[tuple[torch.nn.Module, str]] = []
+        for module in modules:
+            buffers = _torch.own_buffers(module)
+            names = [name for name, buffer in buffers.items() if buffer is not None and not buffer.is_sparse]
+            if isinstance(module, _torch.BatchNorm) and set(_STATISTICS) <= set(names):
+                self._norms.append(module)
+                names = [name for name in names if name not in _STATISTICS]
+            self._others += [(module, name) for name in names]
+        self._before = _save([(norm, name) for norm in self._norms for name in _STATISTICS] + self._others)
+        self._after_first: list[_Saved] | None = None
+        self._rows: list[list[torch.Tensor]] = []  # for each chunk: all layers' moments, and their counts
+
+    def end_chunk(self, is_filler: bool) -> None:
+        if self._after_first is None:
+            self._after_first = _save(self._others)
+        if self._norms and not is_filler:
+            moments = [getattr(norm, name) for norm in self._norms for name in _STATISTICS[:2]]
+            counts = [norm.get_buffer("num_batches_tracked") for norm in self._norms]
+            self._rows.append([torch.cat(moments).detach(), torch.stack(counts)])
+        for saved in self._before:
+            saved.restore()
+
+    def finish(self) -> None:
+        """Every worker must call it."""
+        if not self._before:
+            return
+        everyone = all_gather_values(self._group, Call(Op.CHUNKS), self._rows)
+        if rows := [row for own in everyone for row in own]:
+            moments, counts = (torch.stack(column) for column in zip(*rows, strict=True))
+            for norm, own_counts in zip(self._norms, counts.unbind(1), strict=True):
+                moments = _combine(norm, moments, own_counts)
+        first = self._after_first or []
+        broadcast_tensors(self._group, [saved.value for saved in first], 0)
+        for saved in first:
+            saved.restore()
+
+
+def _save(buffers: list[tuple[torch.nn.Module, str]]) -> list[_Saved]:
+    return [_Saved(module, name, module.get_buffer(name).detach().clone()) for module, name in buffers]
+
+
+def _combine(norm: torch.nn.Module, moments: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """`moments` has a row for each chunk, and begins with this layer's. Returns its other columns.
+
+    Each chunk has moved the statistics from the same start. In one process, the later chunks' updates
+    would have shrunk that move.
+    """
+    *buffers, tracked = (norm.get_buffer(name).data for name in _STATISTICS)
+    moments = moments.to(torch.promote_types(moments.dtype, torch.float32))
+    calls = counts - tracked
+    tracked += calls.sum()
+    if isinstance(momentum := norm.momentum, (int, float)):
+        later_calls = calls.sum() - calls.cumsum(0)
+        remaining = (1 - momentum) ** later_calls.to(moments.dtype)
+    else:  # a plain average over all calls
+        remaining = counts.to(moments.dtype) / tracked.clamp(min=1)
+    for buffer in buffers:
+        after, moments = moments[:, : len(buffer)], moments[:, len(buffer) :]
+        buffer += (remaining[:, None] * (after - buffer)).sum(0)
+    return moments

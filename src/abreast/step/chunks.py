@@ -1,0 +1,115 @@
+"""Following the loops over chunks, in which nothing may depend on the worker that has a chunk.
+
+Note [A chunk's draws]: the global generators are seeded anew for the turn, for each chunk, and for what
+follows the loop over the chunks. No seed has a rank in it, so outside chunks all workers draw alike.
+"""
+
+import math
+from collections.abc import Iterable
+
+from abreast.comm.topology import Topology
+from abreast.data.passes import Pass
+from abreast.data.ticket import Ticket
+from abreast.data.turn import Turn
+from abreast.errors import warn
+from abreast.layers.chunk_buffers import ChunkBuffers
+from abreast.layers.models import ModelLayers
+from abreast.step.ticket_book import Issued
+from abreast.sync import Leaf, Objection
+
+_OTHER_CHUNK = Objection(
+    "backward ran on a chunk other than the current one, which has its own random numbers; compute each "
+    "chunk's loss and call backward inside `for batch in step`, without reading ahead, or use "
+    "run.backward_coupled for a loss over all chunks"
+)
+_UNPAIRED = Objection(
+    "two loops over chunks stand at different chunks, so which ones meet would depend on the number of "
+    "workers; zip steps that have equally many chunks, or run one loop after the other"
+)
+
+
+class Chunks:
+    """Loops over several loaders' chunks may be zipped. The one that began first then leads."""
+
+    def __init__(self, topology: Topology, layers: ModelLayers) -> None:
+        self._topology = topology
+        self._layers = layers
+        self._current: dict[Pass, Ticket] = {}  # of the running loops, the leading one first
+        self._buffers: ChunkBuffers | None = None  # until the workers have put them together
+        self._num_loops = 0
+        self._has_warned = False
+
+    @property
+    def leaf(self) -> Leaf | None:
+        """The place of the chunk that the loop is working on, if there is one."""
+        ticket = next(iter(self._current.values()), None)
+        return None if ticket is None or ticket.chunk is None else Leaf(self._num_loops, ticket.chunk.number)
+
+    def begin_turn(self, running: Pass, turn: Turn) -> None:
+        if running.cut.in_chunks:
+            running.draw_for("turn")
+            self._warn_of_idle_workers(running, turn)
+
+    def begin_chunk(self, running: Pass, ticket: Ticket, repeat: int) -> None:
+        """`repeat` counts the earlier loops over this turn's chunks."""
+        if ticket.chunk is None:
+            return
+        if not ticket.micro_batch:
+            self.leave_loop(running, repeat - 1)
+        if not self._current:
+            self.finish()
+            self._buffers = self._layers.begin_chunks()
+            self._num_loops += 1
+        elif self._leads(running) and self._buffers is not None:
+            self._buffers.end_chunk(self._current[running].is_filler)
+        self._current[running] = ticket
+        # Workers that share a sequence must not drop out their parts of it alike.
+        running.draw_for("chunk", repeat, ticket.chunk.number, self._topology.sequence.rank)
+
+    def leave_loop(self, running: Pass, repeat: int | None = None) -> None:
+        """It does not communicate, so a finalizer may call it."""
+        if running not in self._current:
+            return
+        leads, last = self._leads(running), self._current.pop(running)
+        if leads and self._buffers is not None:
+            self._buffers.end_chunk(last.is_filler)
+            self._layers.end_chunks()
+            self._current.clear()
+        running.draw_for("after", repeat)
+
+    def leave_all(self) -> None:
+        for running in list(self._current):
+            self.leave_loop(running)
+
+    def finish(self) -> None:
+        """Put the buffers of a loop that is over together. All workers come to this call."""
+        if self._buffers is not None and not self._current:
+            buffers, self._buffers = self._buffers, None
+            buffers.finish()
+
+    def abandon(self) -> None:
+        self.leave_all()
+        self._buffers = None
+
+    def objections(self, known: Iterable[Issued]) -> list[Objection]:
+        """To a backward pass whose loss is known to come from these batches."""
+        current = self._current.values()
+        if len({ticket.chunk for ticket in current}) > 1:
+            return [_UNPAIRED]
+        used = {issued.ticket.name for issued in known if issued.ticket.chunk is not None}
+        return [_OTHER_CHUNK] if used - {ticket.name for ticket in current} else []
+
+    def _leads(self, running: Pass) -> bool:
+        return next(iter(self._current)) is running
+
+    def _warn_of_idle_workers(self, running: Pass, turn: Turn) -> None:
+        """An epoch's short last batch is no reason to."""
+        plan, chunk, size = running.source.plan, turn.batches[0].chunk, running.cut.size
+        assert chunk is not None and size is not None
+        usual = math.ceil(plan.batch_size / size) if plan.batch_size and running.turn > 1 else chunk.total
+        if usual < plan.size and self._topology.workers.rank == 0 and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"the global batch has {usual} chunk(s) for {plan.size} workers, so {plan.size - usual} of "
+                "them are idle; use a smaller chunk_size, or fewer workers"
+            )
