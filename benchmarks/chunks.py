@@ -17,6 +17,7 @@ from workloads import Transformer
 import abreast
 
 ROWS, TOKENS = 2, 64  # of one micro-batch
+NUM_SAMPLES = 16384  # fixed, so that the data takes the same memory for any batch
 KINDS = ["micro-batches", "chunks", "bitwise"]
 
 
@@ -25,7 +26,7 @@ def make_step(kind, num_chunks, transport="auto"):
     run = abreast.Run(bitwise=kind == "bitwise", transport=transport)
     torch.manual_seed(0)
     model, batch_size = Transformer(), ROWS * num_chunks * run.world_size
-    loader = DataLoader(torch.randint(8192, (1000 * batch_size, TOKENS)), batch_size)
+    loader = DataLoader(torch.randint(8192, (NUM_SAMPLES, TOKENS)), batch_size)
     model, optimizer, loader = run.prepare(model, adamw(model), loader)
     cut = {"micro_batch_size": ROWS} if kind == "micro-batches" else {"chunk_size": ROWS}
     steps = iter(loader.steps(**cut))

@@ -22,23 +22,29 @@ MAX_TOKENS, TEMPERATURE = 128, 0.05
 
 
 def read_pairs(path, encoding, delimiter):
-    """The rows below the header. Blank rows, and blank cells at the end of a row, are left out."""
-    pairs = []
+    """From the columns query and answer. Other columns, and blank rows, are left out."""
     with open(path, encoding=encoding, newline="") as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        for row in reader:
-            cells = [" ".join(cell.split()) for cell in row]
-            if not any(cells):
-                continue
-            if len(cells) < 2 or not all(cells[:2]) or any(cells[2:]):
-                raise ValueError(
-                    f"line {reader.line_num} does not hold two texts with {delimiter!r} between them; "
-                    "put quotes around a text that contains it, or give another --delimiter"
-                )
-            pairs.append(tuple(cells[:2]))
-    if len(pairs) < 3 or [name.lower() for name in pairs[0]] != ["query", "answer"]:
-        raise ValueError(f"it must begin with the header query{delimiter}answer, and hold two pairs or more")
-    return pairs[1:]
+        rows = {reader.line_num: [" ".join(cell.split()) for cell in row] for row in reader}
+    rows = {line: cells for line, cells in rows.items() if any(cells)}
+    if len(rows) < 3:
+        raise ValueError("it must hold a header and two pairs or more")
+    header = [name.lower() for name in rows.pop(min(rows))]
+    if header.count("query") != 1 or header.count("answer") != 1:
+        raise ValueError(
+            f"its first row must name the columns query and answer, but names {header}; "
+            f"remove what stands above the header, or give a --delimiter other than {delimiter!r}"
+        )
+    pairs = []
+    for line, cells in rows.items():
+        named = dict(zip(header, cells, strict=False))
+        if not named.get("query") or not named.get("answer") or any(cells[len(header) :]):
+            raise ValueError(
+                f"line {line} does not fit the header; give it a query and an answer, "
+                f"and put quotes around a text that contains {delimiter!r}"
+            )
+        pairs.append((named["query"], named["answer"]))
+    return pairs
 
 
 def embed(model, tokens):

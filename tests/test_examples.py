@@ -143,3 +143,12 @@ def test_a_bad_pair_is_named_by_its_line(tmp_path, row):
     path.write_bytes((good + row).encode())
     with pytest.raises(ValueError, match="line 5"):
         read_pairs(path, "utf-8-sig", ",")
+
+
+def test_the_columns_of_pairs_are_found_by_name(tmp_path):
+    read_pairs = runpy.run_path(EXAMPLES / "finetune_pairs.py")["read_pairs"]
+    path = tmp_path / "pairs.csv"
+    path.write_text("id;Answer;Query\n1;a;b\n2;c;d\n")
+    assert read_pairs(path, "utf-8", ";") == [("b", "a"), ("d", "c")]
+    with pytest.raises(ValueError, match="--delimiter"):
+        read_pairs(path, "utf-8", ",")
