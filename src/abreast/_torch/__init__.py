@@ -1,5 +1,6 @@
 """Every private or version-dependent torch call that the library makes, here and in the submodules."""
 
+import dataclasses
 import datetime
 import functools
 from collections.abc import Callable
@@ -181,3 +182,15 @@ def show_dataset_to_loader_worker(dataset: object) -> None:
 
 def pin_memory(data: Any) -> Any:
     return torch.utils.data._utils.pin_memory.pin_memory(data)
+
+
+def local_tensor(sharded: Any) -> torch.Tensor:
+    """`to_local` would make a node in the graph."""
+    return sharded._local_tensor
+
+
+def sharded_like(sharded: Any, part: torch.Tensor) -> torch.Tensor:
+    spec = sharded._spec
+    if part.dtype != sharded.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=part.dtype))
+    return type(sharded)(part, spec, requires_grad=False)
