@@ -25,8 +25,8 @@ def read_pairs(path, encoding, delimiter):
     """From the columns query and answer. Other columns, and blank rows, are left out."""
     with open(path, encoding=encoding, newline="") as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = {reader.line_num: [" ".join(cell.split()) for cell in row] for row in reader}
-    rows = {line: cells for line, cells in rows.items() if any(cells)}
+        numbered = [(reader.line_num, [" ".join(cell.split()) for cell in row]) for row in reader]
+    rows = {line: cells for line, cells in numbered if any(cells)}
     if len(rows) < 3:
         raise ValueError("it must hold a header and two pairs or more")
     header = [name.lower() for name in rows.pop(min(rows))]

@@ -229,3 +229,17 @@ def test_torch_is_set_up_until_the_run_closes():
         assert torch.get_num_threads() == 1 and torch.are_deterministic_algorithms_enabled()
     assert torch.get_num_threads() == 2 and not torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(1)
+
+
+def half_gradients():
+    with abreast.Run(bitwise=True) as run:
+        model, loader = run.prepare(mlp().bfloat16(), DataLoader(samples(11), 11))
+        for step in loader.steps(chunk_size=2):
+            for batch in step:
+                run.backward(mse(model, [tensor.bfloat16() for tensor in batch]))
+    return [parameter.grad.cpu() for parameter in model.parameters()]
+
+
+def test_parameters_in_a_half_type_keep_their_bits():
+    alone, together = (call(count, half_gradients)[0] for count in (1, 3))
+    assert all(map(torch.equal, alone, together))

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from common import (
     Stream,
     assert_close,
@@ -22,7 +23,7 @@ from pool import call, on
 from recipes import RECIPES, Augmented, classify, cnn, images
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import abreast
 
@@ -215,3 +216,101 @@ def test_a_backward_that_would_depend_on_the_workers_is_loud(fault):
             for batch in batches:
                 run.backward(mse(model, batch))
             run.clip_grad_norm_(model.parameters(), 1)
+
+
+class Counting(nn.Module):
+    """It has a buffer that the data changes, and a BatchNorm that does not count its calls."""
+
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True)
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.norm = mlp(), self.Norm(2)
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total += x.sum()
+        return self.norm(self.inner(x))
+
+
+def skip_chunks(skipped):
+    model, data = Counting(), samples(128)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with abreast.Run(seed=0, timeout=20) as run:
+        model, optimizer, loader = run.prepare(model, optimizer, DataLoader(data, 64))
+        for step in loader.steps(chunk_size=2):
+            for batch in step:
+                if loader.num_real and batch[0][0, 0].item() != data[skipped][0][0].item():
+                    run.backward(mse(model, batch))
+            for parameter in model.parameters():
+                parameter.grad += 0.1 * torch.randn_like(parameter)
+            optimizer.step()
+            optimizer.zero_grad()
+    return snapshot(model.cpu())
+
+
+@pytest.mark.parametrize("skipped", [30, 62])
+def test_a_worker_may_skip_its_last_chunk(skipped):
+    alone, *others = (call(count, skip_chunks, skipped)[0] for count in (1, 2, 3))
+    assert_close(others, [alone, alone])
+    assert alone["norm.running_var"].min() > 0
+
+
+@on(1, 2, 3)
+@pytest.mark.parametrize("cut", [{"chunk_size": 2}, {"micro_batch_size": 2}])
+def test_a_micro_batch_that_the_collator_empties_is_not_gathered(cut):
+    data = [None if number in (2, 3) else number for number in range(14)]
+
+    def collate(items):
+        return default_collate([item for item in items if item is not None])
+
+    with abreast.Run() as run:
+        loader = run.prepare(DataLoader(data, 10, collate_fn=collate))
+        turns = [run.gather(torch.cat([batch * 1 for batch in step])) for step in loader.steps(**cut)]
+    assert torch.cat(turns).tolist() == [0, 1, *range(4, 14)]
+
+
+@on(1, 2, 3)
+def test_changed_inputs_and_evaluation_inside_a_turn_raise_no_alarm(tmp_path):
+    data, scored = samples(33), samples(17, seed=2)
+    model = mlp()
+    with abreast.Run() as run, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer, loader, validation = run.prepare(
+            model, optimizer, DataLoader(data, 11), DataLoader(scored, 7)
+        )
+
+        def check_score():
+            meter = run.meter()
+            with torch.no_grad():
+                for batch in validation:
+                    meter.add(mse(model, batch))
+                whole = mse(model, [tensor.to(run.device) for tensor in default_collate(list(scored))])
+            assert_close(meter.compute(), whole)
+
+        for step in loader.steps(chunk_size=2):
+            check_score()
+            for x, _ in step:
+                run.backward(model(x * 0.9).square().mean())
+            check_score()
+            optimizer.step()
+            run.save(everyone(tmp_path)[0])
+
+
+@on(2)
+def test_habits_that_depend_on_the_workers_are_warned_of():
+    model = mlp()
+    model.register_buffer("grown", torch.zeros(0))
+    with abreast.Run() as run:
+        model, loader = run.prepare(model, DataLoader(samples(8), 8))
+        with pytest.warns(UserWarning, match=r"divided by len\(step\)"):
+            for step in loader.steps(2):
+                for batch in step:
+                    run.backward(mse(model, batch) / len(step))
+        with pytest.warns(UserWarning, match="grown of a Sequential has changed its shape"):
+            for step in loader.steps(chunk_size=2):
+                for batch in step:
+                    model.grown = batch[0][0]

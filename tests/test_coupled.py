@@ -233,3 +233,42 @@ def test_later_axes_are_padded_and_no_tensor_is_pickled():
         with pytest.raises(abreast.AbreastError, match="pad_value"):
             run.gather(own, grad=False)
     assert result["tensor"].requires_grad and result["tensor"].device == device()
+
+
+@on(1, 3)
+@pytest.mark.parametrize("kind", ["BatchNorm behind the gather", "frozen encoder", "compiled loss"])
+def test_a_head_on_the_global_batch(kind):
+    def train(run):
+        model = nn.ModuleList([mlp(), nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 3))])
+        model[0].requires_grad_(kind != "frozen encoder")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer, loader = run.prepare(model, optimizer, DataLoader(samples(24), 11))
+        head = model[1][1] if kind == "compiled loss" else model[1]
+
+        def loss_fn(rows):
+            return (head(rows).tanh() @ head(rows).T).logsumexp(1).mean()
+
+        if not isinstance(run, abreast.Run):
+            losses = (loss_fn(model[0](x)).backward() for x, _ in loader)
+        elif kind == "BatchNorm behind the gather":
+            losses = (run.backward(loss_fn(run.gather(model[0](x), grad=True))) for x, _ in loader)
+        else:
+            chosen = torch.compile(loss_fn, backend="aot_eager") if kind == "compiled loss" else loss_fn
+            steps = loader.steps(chunk_size=3)
+            losses = (run.backward_coupled(step, lambda batch: model[0](batch[0]), chosen) for step in steps)
+        for _ in losses:
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    same_as_plain(train)
+
+
+@on(2)
+def test_autograd_grad_through_a_gather_is_refused():
+    with abreast.Run() as run:
+        model, loader = run.prepare(mlp(), DataLoader(samples(4), 4))
+        for x, _ in loader:
+            loss = run.gather(model(x.requires_grad_()), grad=True).square().mean()
+            with pytest.raises(abreast.AbreastError, match="cannot go through gather"):
+                torch.autograd.grad(loss, x)

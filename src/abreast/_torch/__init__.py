@@ -117,7 +117,7 @@ def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
 def alias(flat: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
     """Part of `flat`, laid out as `like`, behind a storage of its own so that it saves alone."""
     start = (flat.storage_offset() + offset) * flat.element_size()
-    storage = flat.untyped_storage()[int(start) : int(start) + like.nbytes]
+    storage = flat.untyped_storage()[int(start) : int(start) + like.numel() * flat.element_size()]
     return flat.new_empty(0).set_(storage, 0, like.shape, dense_strides(like))
 
 

@@ -53,6 +53,14 @@ def output_shape(node: Any) -> tuple[int, ...]:
     return (0, 0) if metadata.is_nested_tensor else tuple(metadata.shape)
 
 
+def is_full_backward(node: Any) -> bool:
+    """Whether the running pass reaches every leaf, judging by the node's first input, which must be one.
+
+    `torch.autograd.grad` reaches only those that it was asked for.
+    """
+    return torch._C._will_engine_execute_node(node.next_functions[0][0])  # type: ignore[attr-defined]
+
+
 def metadata(node: Node) -> dict[str, Any]:
     """torch's stubs take it for a method."""
     return node.metadata  # type: ignore[return-value]

@@ -73,8 +73,8 @@ _COUPLED = (
 )
 _BEYOND_THE_CHUNK = (
     "something in a chunk that depends on the worker's other chunks: a generator of the script's own, state "
-    "that one chunk leaves to the next, or a mean or gather inside the loop over chunks. Draw from the "
-    "global generators, and communicate before or after that loop."
+    "that one chunk leaves to the next, len(step), or a mean or gather inside the loop over chunks. Draw "
+    "from the global generators, and communicate before or after that loop."
 )
 _DATA_BEYOND_THE_CHUNK = (
     "data that differs: it is made with no seed, or the data set or collate function has a generator or "

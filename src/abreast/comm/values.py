@@ -8,11 +8,12 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import Node
 
-from abreast import layout
+from abreast import _torch, layout
 from abreast.comm import launches, pickling
 from abreast.comm.calls import Call, Op
 from abreast.comm.group import WorkerGroup
 from abreast.comm.transport import Transport, as_bytes
+from abreast.errors import AbreastError
 from abreast.scalars import Scalar, is_known_to_be
 
 T = TypeVar("T")
@@ -112,6 +113,11 @@ class _Gather(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         """Each worker's backward has its own factor, so gradients travel as weight · ∇loss."""
+        if not _torch.graph.is_full_backward(ctx):
+            raise AbreastError(
+                "torch.autograd.grad, or backward(inputs=...), cannot go through gather(grad=True), since "
+                "the workers' losses have no weights in it; gather the other rows with grad=False for that loss"
+            )
         group, blanks, (transport, ask_factor) = ctx.link
         factor, remaining = ask_factor(), iter(gradients)
         dtype = torch.float32

@@ -127,6 +127,7 @@ class Pass:
             return None
         self.turn += 1
         self.position = turn.position
+        turn.batches.sort(key=lambda batch: batch.filler)  # a collator may have emptied any micro-batch
         self.handouts.add(turn.batches)
         self.has_fillers |= not turn.smallest and self.source.plan.tail != "ragged"
         self.has_fillers |= any(batch.filler for batch in turn.batches)

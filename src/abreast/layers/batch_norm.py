@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup, launches
+from abreast.comm.values import gather_nodes
 from abreast.errors import warn
 from abreast.layers.patch import ForwardPatch, reduce_forward
 from abreast.scalars import Scalar, is_known_to_be
@@ -107,10 +108,10 @@ class SyncedForward(ForwardPatch):
         counts = x.numel() > 0 and not self._statistics.batches.is_filler(input)
         precedes_backward = torch.is_grad_enabled()
         with torch.no_grad():
-            mean, variance, count = self._global_moments(x, counts, precedes_backward)
+            mean, variance, count, distinct = self._global_moments(x, counts, precedes_backward)
             if running_mean is not None and running_var is not None:
                 # Through `.data`, as torch's kernel does it: an earlier forward may have saved them.
-                unbiased = variance * count / (count - 1).clamp(min=1)
+                unbiased = variance * distinct / (distinct - 1).clamp(min=1)
                 running_mean.data.mul_(1 - momentum).add_(mean, alpha=momentum)
                 running_var.data.mul_(1 - momentum).add_(unbiased, alpha=momentum)
         link = (self._statistics, self._name, counts)
@@ -124,6 +125,7 @@ class SyncedForward(ForwardPatch):
     def _global_moments(
         self, x: torch.Tensor, counts: bool, precedes_backward: bool
     ) -> tuple[torch.Tensor, ...]:
+        """The mean, the variance, and the number of values behind them, with and without repeats."""
         channels = x.shape[1]
         row = x.new_zeros(2 * channels + 1)
         if counts:
@@ -142,7 +144,15 @@ class SyncedForward(ForwardPatch):
             )
         count = count.clamp(min=1)
         mean = (means * sizes).sum(0) / count
-        return mean, ((variances + (means - mean).square()) * sizes).sum(0) / count, count
+        variance = ((variances + (means - mean).square()) * sizes).sum(0) / count
+        return mean, variance, count, _count_without_repeats(rows, count) if gather_nodes else count
+
+
+def _count_without_repeats(rows: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    """Behind `gather(grad=True)`, every worker may have the whole global batch, and so the same row."""
+    sizes = rows[:, -1:]
+    fullest = rows.index_select(0, sizes.argmax(0))
+    return torch.where(((rows == fullest) | (sizes == 0)).all(), sizes.max(), count)
 
 
 class _CopyForward:

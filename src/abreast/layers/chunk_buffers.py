@@ -1,8 +1,8 @@
 """Buffers in a loop over chunks, which must not depend on which chunks a worker has had.
 
 Every chunk starts from the buffers as they were before the loop. Afterwards, BatchNorm's running statistics
-are put together as if one process had gone through the chunks in order. Other buffers keep what chunk 0 has
-made of them.
+are put together as if one process had gone through the chunks in order. Other buffers keep what the first
+chunk has made of them.
 """
 
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from abreast import _torch
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.replicate import broadcast_tensors
 from abreast.comm.values import all_gather_values
+from abreast.errors import warn
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -24,10 +25,16 @@ class _Saved(NamedTuple):
     value: torch.Tensor
 
     def restore(self) -> None:
-        """One that has changed its shape is a cache, and stays."""
+        """One that has changed its shape stays, since the module may keep that shape elsewhere too."""
         buffer = getattr(self.module, self.name)
         if buffer is not None and buffer.shape == self.value.shape:
             buffer.data.copy_(self.value)  # a graph that is still alive may have saved it
+        else:
+            warn(
+                f"the buffer {self.name} of a {type(self.module).__name__} has changed its shape in a chunk, "
+                "so the worker's next chunk sees its new values; unless it is a mere cache, run one forward "
+                "before prepare"
+            )
 
 
 class ChunkBuffers:
@@ -49,7 +56,7 @@ class ChunkBuffers:
         self._rows: list[list[torch.Tensor]] = []  # for each chunk: all layers' moments, and their counts
 
     def end_chunk(self, is_filler: bool) -> None:
-        if self._after_first is None:
+        if self._after_first is None and not is_filler:
             self._after_first = _save(self._others)
         if self._norms and not is_filler:
             moments = [getattr(norm, name) for norm in self._norms for name in _STATISTICS[:2]]
@@ -62,13 +69,15 @@ class ChunkBuffers:
         """Every worker must call it."""
         if not self._before:
             return
-        everyone = all_gather_values(self._group, Call(Op.CHUNKS), self._rows)
-        if rows := [row for own in everyone for row in own]:
+        own = (self._after_first is not None, self._rows)
+        have_had_chunks, everyone = zip(*all_gather_values(self._group, Call(Op.CHUNKS), own), strict=True)
+        if rows := [row for other in everyone for row in other]:
             moments, counts = (torch.stack(column) for column in zip(*rows, strict=True))
             for norm, own_counts in zip(self._norms, counts.unbind(1), strict=True):
                 moments = _combine(norm, moments, own_counts)
-        first = self._after_first or []
-        broadcast_tensors(self._group, [saved.value for saved in first], 0)
+        first = self._after_first or _save(self._others)
+        source = have_had_chunks.index(True) if any(have_had_chunks) else 0
+        broadcast_tensors(self._group, [saved.value for saved in first], source)
         for saved in first:
             saved.restore()
 
@@ -81,7 +90,8 @@ def _combine(norm: torch.nn.Module, moments: torch.Tensor, counts: torch.Tensor)
     """`moments` has a row for each chunk, and begins with this layer's. Returns its other columns.
 
     Each chunk has moved the statistics from the same start. In one process, the later chunks' updates
-    would have shrunk that move.
+    would have shrunk that move. Where a subclass does not count its calls, that is unknown, and the first
+    chunk's move alone is kept.
     """
     *buffers, tracked = (norm.get_buffer(name).data for name in _STATISTICS)
     moments = moments.to(torch.promote_types(moments.dtype, torch.float32))
@@ -92,6 +102,8 @@ def _combine(norm: torch.nn.Module, moments: torch.Tensor, counts: torch.Tensor)
         remaining = (1 - momentum) ** later_calls.to(moments.dtype)
     else:  # a plain average over all calls
         remaining = counts.to(moments.dtype) / tracked.clamp(min=1)
+    is_first = torch.arange(len(calls), device=calls.device) == 0
+    remaining = torch.where(calls.any(), remaining, is_first)
     for buffer in buffers:
         after, moments = moments[:, : len(buffer)], moments[:, len(buffer) :]
         buffer += (remaining[:, None] * (after - buffer)).sum(0)

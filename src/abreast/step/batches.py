@@ -80,7 +80,7 @@ class Batches:
     # What the loop does
 
     def add(self, origin: Pass, ticket: Ticket, data: object) -> None:
-        issued = Issued(ticket, origin, id(data))
+        issued = Issued(ticket, origin, id(data), is_unopened=data is None)
         self._recent.append(issued)
         self.book.add(issued, tensors_in(data))
         self.outstanding.add(issued)

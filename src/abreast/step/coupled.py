@@ -21,6 +21,7 @@ from abreast.nested import copy_containers, map_tensors
 from abreast.step import weights
 from abreast.step.controller import StepController
 from abreast.step.loader import MicroBatches
+from abreast.step.terms import leaves_of
 from abreast.sync import Objection
 
 Encode = Callable[[Any], torch.Tensor | Sequence[torch.Tensor]]
@@ -43,6 +44,19 @@ class _Encoded(NamedTuple):
 
     def real_rows(self) -> tuple[torch.Tensor, ...]:
         return tuple(output[: self.ticket.num_real] for output in self.outputs)
+
+
+class _WithGradient(torch.autograd.Function):
+    """A term of value 0, whose gradient with respect to `tensor` is the given one."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        ctx.gradient = gradient
+        return torch.zeros((), dtype=gradient.dtype.to_real(), device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, *factors: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.gradient * factors[0], None
 
 
 class CoupledBackward:
@@ -70,7 +84,10 @@ class CoupledBackward:
         joined = _join([part for parts in everyone for part in parts])
         first_row = sum(len(part[0]) for parts in everyone[: workers.rank] for part in parts)
         loss = self._compute_loss(loss_fn, joined)
-        gradients = self._gradients_of(loss, joined)
+        # The loss may have parameters of its own, such as a temperature.
+        parameters = [leaf for leaf in leaves_of(loss) if not any(leaf is tensor for tensor in joined)]
+        found = self._gradients_of(loss, [*joined, *parameters])
+        gradients, of_parameters = found[: len(joined)], found[len(joined) :]
 
         compares = not workers.transport.is_queued or self._num_calls % _DEVICE_PERIOD == 0
         self._num_calls += 1
@@ -80,15 +97,18 @@ class CoupledBackward:
             if compares and num_real and not all(map(self._are_close, outputs, earlier.outputs)):
                 self._controller.tracker.object_to_next_backward(_NOT_REPEATABLE)
             rows = slice(first_row, first_row + num_real)
-            terms = [
-                (output[:num_real] * gradient[rows].conj()).sum().real
+            pairs = [
+                (output[:num_real], gradient[rows])
                 for output, gradient in zip(outputs, gradients, strict=True)
                 if gradient is not None
             ]
-            if num_real and first_row == 0:  # the loss's own parameters, such as a temperature, count once
-                terms.append(loss.reshape(()))
+            if num_real and first_row == 0:  # the loss's own parameters count once
+                pairs += [(p, g) for p, g in zip(parameters, of_parameters, strict=True) if g is not None]
+            terms = [_WithGradient.apply(*pair) for pair in pairs]
+            # With a frozen encoder, this is all that a later micro-batch has of a graph.
+            zero = torch.zeros((), device=loss.device, requires_grad=bool(parameters))
             # As a mean over its rows, it pools with the other micro-batches into the sum of all terms.
-            part = sum(terms, loss.new_zeros(())) * (len(joined[0]) / max(num_real, 1))
+            part = sum(terms, zero) * (len(joined[0]) / max(num_real, 1))
             self._controller.backward(part, num_real, batch, summed=False, retain_graph=False)
             first_row += num_real
         return loss.detach()
@@ -126,24 +146,28 @@ class CoupledBackward:
         weights.check_has_gradient(loss, 1.0)
         return loss
 
-    def _gradients_of(self, loss: torch.Tensor, joined: list[torch.Tensor]) -> list[torch.Tensor | None]:
-        inputs = [tensor for tensor in joined if tensor.requires_grad]
+    def _gradients_of(self, loss: torch.Tensor, leaves: list[torch.Tensor]) -> list[torch.Tensor | None]:
+        """Without the loss scale, and so in a type that is wide enough for that."""
+        inputs = [tensor for tensor in leaves if tensor.requires_grad]
         scale = 1.0 if self._controller.loss_scale is None else self._controller.loss_scale.value
-        found = iter(torch.autograd.grad(loss * scale, inputs, retain_graph=True, allow_unused=True))
-        gradients = [next(found) if tensor.requires_grad else None for tensor in joined]
-        return [None if gradient is None else gradient / scale for gradient in gradients]
+        found = iter(torch.autograd.grad(loss * scale, inputs, allow_unused=True))
+        gradients = [next(found) if tensor.requires_grad else None for tensor in leaves]
+        return [None if gradient is None else _widened(gradient) / scale for gradient in gradients]
 
     def _are_close(self, output: torch.Tensor, earlier: torch.Tensor) -> bool:
         if output.shape != earlier.shape or not _is_differentiable(output):
             return torch.equal(output, earlier)
         is_half = self._is_half or output.element_size() < 4
-        wide = torch.promote_types(output.dtype, torch.float32)
-        gap, size = (output.detach() - earlier).to(wide).norm(), earlier.to(wide).norm()
+        gap, size = _widened(output.detach() - earlier).norm(), _widened(earlier).norm()
         return not gap > (_HALF_TOLERANCE if is_half else _TOLERANCE) * size  # NaN is the loss's business
 
 
 def _as_tuple(outputs: Any) -> tuple[Any, ...]:
     return tuple(outputs) if isinstance(outputs, (tuple, list)) else (outputs,)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _is_differentiable(tensor: torch.Tensor) -> bool:

@@ -67,6 +67,14 @@ def read_loss(loss: torch.Tensor, rows: int | None, unread: Unread | None) -> Lo
     return LossReading(counts=counts, has_sum=any(not _may_be_a_mean(term, rows) for term in sums))
 
 
+def is_divided_by(loss: torch.Tensor, number: int) -> bool:
+    """Whether the script has divided all of it by this number."""
+    return loss.grad_fn is not None and all(
+        any(each.divides and not each.is_tensor and each.saved == number for each in term.factors)
+        for term in terms_of(loss.grad_fn, None)
+    )
+
+
 def comes_from_gather(node: Node | None) -> bool:
     """Whether gradients go from it to other workers."""
     return bool(gather_nodes) and not set(gather_nodes).isdisjoint(nodes_under(node))

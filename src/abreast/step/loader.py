@@ -109,6 +109,7 @@ class MicroBatches:
         controller.tracker.add_batch(running, self._share, None)
 
     def __len__(self) -> int:
+        self._controller.tracker.note_length_read(len(self._turn.batches))
         return len(self._turn.batches)
 
     def __iter__(self) -> Iterator[Any]:
@@ -120,11 +121,12 @@ class MicroBatches:
         repeat, self._num_loops = self._num_loops, self._num_loops + 1
         try:
             yield from self._micro_batches(repeat)
+            # A worker that has skipped its last backward reduces here, still in the loop as the others were.
+            controller.tracker.add_batch(running, running.issue_share(self._turn), None)
+            controller.end_micro_batches(running)
         finally:  # `zip` drops a loop without asking it to end
             if running.turn == self._share.turn and repeat + 1 == self._num_loops:
                 controller.chunks.leave_loop(running, repeat)
-        controller.tracker.add_batch(running, running.issue_share(self._turn), None)
-        controller.end_micro_batches(running)
         controller.chunks.finish()
 
     def _micro_batches(self, repeat: int) -> Iterator[Any]:

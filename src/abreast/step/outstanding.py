@@ -16,6 +16,7 @@ class _Recent:
     batches: deque[Issued] = field(default_factory=lambda: deque(maxlen=_MAX_READ_AHEAD + 1))
     ahead: int = 0  # how many the loop may have read beyond the one that it works on
     unused: int = 0  # those that came in a row before the newest, with no use in between
+    was_turn_used: bool = False  # whether any earlier micro-batch of the newest turn has been
 
     def candidates(self) -> list[Issued]:
         return [self.batches[-1]] if not self.ahead else list(self.batches)[-1 - self.ahead :]
@@ -35,6 +36,10 @@ class Outstanding:
         self.unused_pass: list[Issued] = []  # the end of the latest pass that was read whole with no use
 
     def batches(self) -> list[Issued]:
+        found = self._all_batches()
+        return [issued for issued in found if not issued.is_unopened] or found
+
+    def _all_batches(self) -> list[Issued]:
         found = [issued for recent in self._current.values() for issued in recent.candidates()]
         if not any(own.active for own in self._current):
             # Back in an outer loop. An iterator that was kept after a look at its first batch is none.
@@ -51,7 +56,11 @@ class Outstanding:
             previous = recent.batches[-1]
             if previous.ticket.is_in_turn_of(issued.ticket):
                 recent.batches.pop()  # a micro-batch takes the place of its share, and the other way round
+                recent.was_turn_used |= previous.used
+                if issued.ticket.micro_batch is None:
+                    issued.is_unopened, issued.used = False, recent.was_turn_used
             else:
+                recent.was_turn_used = False
                 recent.unused = 0 if previous.used else recent.unused + 1
                 recent.ahead = min(max(recent.ahead, recent.unused), _MAX_READ_AHEAD)
                 if previous.origin.trained_on is not None and previous.used:

@@ -24,6 +24,7 @@ class Issued:
     data_id: int  # by which a batch with no tensors is recognised, while it is outstanding
     tensors: list["weakref.ref[torch.Tensor]"] = field(default_factory=list)
     shapes: list[torch.Size] = field(default_factory=list)
+    is_unopened: bool = False  # a share of which the loop has yet to take the first micro-batch
     used: bool = False  # whether a forward, a backward or a metric has come while it was the newest
 
     def live_tensors(self) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ from abreast.errors import AbreastError, warn
 from abreast.step.batches import Attribution, Batches
 from abreast.step.draws import SharedDraws
 from abreast.step.fillers import Fillers
+from abreast.step.graph import is_divided_by
 from abreast.step.loops import Loops
 from abreast.step.metrics import Metrics
 from abreast.step.observers import Observer
@@ -36,6 +37,10 @@ _UNKNOWN_PLACE = (
 _STORED_BATCHES = (
     "the loop trains on batches that it has stored, which no checkpoint holds, so a resumed run may get "
     "others; take them from the loader in each epoch"
+)
+_DIVIDED_BY_LENGTH = (
+    "the loss is divided by len(step), which depends on the number of workers; leave that division out, "
+    "since run.backward takes the mean over the micro-batches itself"
 )
 
 
@@ -64,6 +69,7 @@ class Tracker:
         self._partners: set[Pass] = set()  # those that the latest backward trained on
         self._since_load: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._resume_warning: str | None = None  # why a checkpoint now could not continue exactly
+        self._length_read = 1  # what len(step) has given since the last backward
 
     # Loaders
 
@@ -79,6 +85,9 @@ class Tracker:
         self._batches.add(origin, ticket, data)
         for observer in self._observers:
             observer.on_batch(ticket, data)
+
+    def note_length_read(self, num_micro_batches: int) -> None:
+        self._length_read = num_micro_batches
 
     def end_pass(self, ended: Pass) -> None:
         self.loops.end_pass(ended)
@@ -144,6 +153,9 @@ class Tracker:
             self.loops.note_use()
         if loss is not None:
             self.metrics.note_backward(loss, attribution, weighing)
+            length, self._length_read = self._length_read, 1
+            if length > 1 and is_divided_by(loss, length):
+                warn(_DIVIDED_BY_LENGTH)
         for observer in self._observers:
             observer.on_backward(loss, attribution.ticket, weighing)
         self._backward = attribution
