@@ -116,7 +116,7 @@ class _Gather(torch.autograd.Function):
         if not _torch.graph.is_full_backward(ctx):
             raise AbreastError(
                 "torch.autograd.grad, or backward(inputs=...), cannot go through gather(grad=True), since "
-                "the workers' losses have no weights in it; gather the other rows with grad=False for that loss"
+                "losses have no weights in it; gather the other rows with grad=False for that loss"
             )
         group, blanks, (transport, ask_factor) = ctx.link
         factor, remaining = ask_factor(), iter(gradients)
