@@ -115,7 +115,7 @@ def test_damaged_file_is_named_and_the_one_before_loads(tmp_path, two_saved, nam
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda manifest: manifest | {"version": 2}, "version 2, newer"),
+        (lambda manifest: manifest | {"version": 3}, "version 3, newer"),
         (lambda manifest: manifest | {"files": {"../../secret": {"bytes": 1, "crc32": 1}}}, "its own folder"),
         (lambda manifest: manifest | {"padding": "x" * 10**6}, "far too large"),
         (lambda manifest: manifest | {"files": dict.fromkeys(manifest["files"], 3)}, "altered"),

@@ -1,13 +1,16 @@
 """Comparing saved state with live objects, and handing it over to them."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from abreast import parts, unloaded
+from abreast.checkpoint.stored import Stored, fill
 from abreast.errors import CheckpointError
-from abreast.nested import map_tensors
+from abreast.nested import map_leaves
 
 
 @contextlib.contextmanager
@@ -30,19 +33,41 @@ def check_tensors(own: dict[str, Any], old: dict[str, Any]) -> None:
     def describe(state: dict[str, Any], key: str) -> str:
         if key not in state:
             return "missing"
-        return f"of shape {tuple(state[key].shape)}" if isinstance(state[key], torch.Tensor) else "present"
+        value = state[key]
+        return f"of shape {tuple(value.shape)}" if isinstance(value, (torch.Tensor, Stored)) else "present"
 
     for key in {**own, **old}:
         check_equal(key, describe(old, key), describe(own, key))
 
 
+def check_loaded(model: torch.nn.Module, action: str) -> None:
+    for name, parameter in model.named_parameters():
+        if unloaded.awaits_values(parameter):
+            raise CheckpointError(
+                f"cannot {action} {name}, which has no values yet; call run.load_weights or run.load first"
+            )
+
+
 def load_weights(model: torch.nn.Module, state: dict[str, Any]) -> None:
+    """Stored and sharded tensors are filled in place; `load_state_dict` then finds them equal."""
     # Without the versions that `state_dict` attaches, some modules take the state for an old layout.
     versioned = model.state_dict()
-    versioned.update(state)
+    for key, value in state.items():
+        if isinstance(value, Stored) or parts.is_sharded(versioned.get(key)):
+            fill(versioned[key], value)
+        else:
+            versioned[key] = value if isinstance(value, torch.Tensor) else copied(value)
     model.load_state_dict(versioned)
 
 
 def copied(state: Any) -> Any:
-    """Loaded tensors are maps of a file that may be pruned, so nobody should keep them."""
-    return map_tensors(torch.Tensor.clone, state)
+    """Loaded tensors are maps of a file that may be pruned, or still in it, so nobody should keep them."""
+
+    def copy(leaf: object) -> object:
+        if isinstance(leaf, collections.deque):
+            return collections.deque(map(copied, leaf), leaf.maxlen)
+        if isinstance(leaf, Stored):
+            return leaf.read()
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    return map_leaves(copy, state)

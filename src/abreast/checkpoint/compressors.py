@@ -6,6 +6,7 @@ import torch
 
 from abreast.checkpoint import tree
 from abreast.checkpoint.checks import copied
+from abreast.checkpoint.stored import Stored
 from abreast.comm import WorkerGroup
 from abreast.compression import Compressor
 
@@ -43,7 +44,8 @@ def restore(compressor: Compressor | None, saved: dict[str, Any] | None, group: 
     state = copied(saved["state"])
     if saved["residuals"] is not None:
         state["residuals"] = {}
-        for name, rows in saved["residuals"].items():
+        for name, stored in saved["residuals"].items():
+            rows = stored.read() if isinstance(stored, Stored) else stored
             own = rows[group.rank].clone() if len(rows) == group.size else rows.sum(0) / group.size
             state["residuals"][name] = own.to(group.device)
     compressor.load_state_dict(state)

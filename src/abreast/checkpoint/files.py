@@ -17,7 +17,7 @@ from abreast.errors import CheckpointError
 
 _CHUNK = 1 << 23
 _SMALL = 1 << 16
-_DTYPES = {
+DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -33,7 +33,9 @@ _DTYPES = {
     torch.uint16: "U16",
     torch.uint8: "U8",
     torch.bool: "BOOL",
+    torch.complex64: "C64",
 }
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def write(path: Path, chunks: Iterable[Any]) -> dict[str, Any]:
@@ -57,7 +59,8 @@ def checksum_of(path: Path) -> int:
     return checksum
 
 
-def sync_folder(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Flush a file or a folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -75,11 +78,11 @@ def safetensors_header(tensors: Tensors) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in DTYPE_NAMES:
             raise CheckpointError(f"cannot save {name}: safetensors has no {tensor.dtype}; convert it")
         end = offset + math.prod(tensor.shape) * tensor.dtype.itemsize
         header[name] = {
-            "dtype": _DTYPES[tensor.dtype],
+            "dtype": DTYPE_NAMES[tensor.dtype],
             "shape": list(tensor.shape),
             "data_offsets": [offset, end],
         }

@@ -10,6 +10,7 @@ import secrets
 import shutil
 import stat
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,24 @@ from abreast.checkpoint import files
 from abreast.errors import CheckpointError
 
 FORMAT = "abreast-checkpoint"
-VERSION = 1
+VERSION = 2  # the newest; a state with no sharded tensor is still written as version 1
 MANIFEST, WEIGHTS, TENSORS, STATE = "manifest.json", "model.safetensors", "state.safetensors", "state.json"
-_CONTENT = {WEIGHTS, TENSORS, STATE}
+_PART = re.compile(r"part-\d{5,}\.safetensors")
 _NAME = re.compile(r"checkpoint-(\d{6,})-step-(\d+)")
 _HIDDEN = re.compile(r"\.abreast-partial-[0-9a-f]{16}")
-_MAX_MANIFEST_BYTES = 1 << 16
+_MAX_MANIFEST_BYTES = {1: 1 << 16, 2: 1 << 30}  # by version
 
 
 class Damaged(Exception):
     """This checkpoint is unusable, but an older one may do."""
+
+
+def part_file(rank: int) -> str:
+    return f"part-{rank:05d}.safetensors"
+
+
+def part_files(manifest: dict[str, Any]) -> list[str]:
+    return [name for name in manifest["files"] if _PART.fullmatch(name)]
 
 
 def newest_first(root: Path) -> list[Path]:
@@ -45,20 +54,22 @@ def begin(root: Path) -> Path:
     return partial
 
 
-def publish(partial: Path, step: int, entries: dict[str, Any]) -> Path:
+def publish(partial: Path, step: int, entries: dict[str, Any], sharded: dict[str, Any]) -> Path:
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if sharded else 1,
         "step": step,
         "id": secrets.token_hex(8),
         "files": entries,
     }
+    if sharded:
+        manifest["sharded"] = sharded
     manifest["crc32"] = _checksum(manifest)
-    files.write(partial / MANIFEST, [json.dumps(manifest, indent=1).encode() + b"\n"])
-    files.sync_folder(partial)
+    files.write(partial / MANIFEST, [json.dumps(manifest, indent=None if sharded else 1).encode() + b"\n"])
+    files.sync(partial)
     numbers = [int(path.name.split("-")[1]) for path in newest_first(partial.parent)]
     final = partial.rename(partial.with_name(f"checkpoint-{max(numbers, default=0) + 1:06d}-step-{step}"))
-    files.sync_folder(final.parent)
+    files.sync(final.parent)
     return final
 
 
@@ -73,7 +84,7 @@ def prune(root: Path, keep: int, damaged: set[str]) -> None:
 def read_manifest(path: Path) -> dict[str, Any]:
     file = path / MANIFEST
     try:
-        if _size(file) > _MAX_MANIFEST_BYTES:
+        if (size := _size(file)) > _MAX_MANIFEST_BYTES[VERSION]:
             raise Damaged(f"{file} is far too large to be a manifest")
         manifest = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -85,17 +96,22 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} has format version {version}, newer than the {VERSION} that this Abreast reads; upgrade"
         )
-    if not isinstance(entries, dict) or entries.keys() != _CONTENT:
-        raise Damaged(f"{file} must list exactly {', '.join(sorted(_CONTENT))}, inside its own folder")
+    if version == 1 and size > _MAX_MANIFEST_BYTES[1]:
+        raise Damaged(f"{file} is far too large to be a manifest")
+    if not isinstance(entries, dict):
+        raise Damaged(f"{file} lists no files")
+    content = {TENSORS, STATE, *(part_files(manifest) if version == 2 else [WEIGHTS])}
+    if entries.keys() != content:
+        raise Damaged(f"{file} must list exactly {', '.join(sorted(content))}, inside its own folder")
     well_formed = all(isinstance(e, dict) and e.keys() == {"bytes", "crc32"} for e in entries.values())
-    if version != VERSION or not well_formed or manifest.pop("crc32", None) != _checksum(manifest):
+    if version not in (1, 2) or not well_formed or manifest.pop("crc32", None) != _checksum(manifest):
         raise Damaged(f"{file} has been altered")
     return manifest
 
 
-def verify(path: Path) -> dict[str, Any]:
-    manifest = read_manifest(path)
-    for name, entry in manifest["files"].items():
+def verify(path: Path, manifest: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        entry = manifest["files"][name]
         try:
             if (size := _size(path / name)) != entry["bytes"]:
                 raise Damaged(f"{path / name} has {size} bytes, not {entry['bytes']}")
@@ -103,7 +119,6 @@ def verify(path: Path) -> dict[str, Any]:
                 raise Damaged(f"{path / name} has been altered: its checksum is wrong")
         except OSError as error:
             raise Damaged(f"{path / name} cannot be read: {error.strerror}") from error
-    return manifest
 
 
 def _size(file: Path) -> int:
@@ -123,7 +138,7 @@ def _hidden(root: Path) -> Path:
 
 def _is_ours(path: Path) -> bool:
     try:
-        read_manifest(path)
+        content = {MANIFEST, *read_manifest(path)["files"]}
     except (Damaged, CheckpointError):
         return False
-    return not path.is_symlink() and {file.name for file in path.iterdir()} <= _CONTENT | {MANIFEST}
+    return not path.is_symlink() and {file.name for file in path.iterdir()} <= content

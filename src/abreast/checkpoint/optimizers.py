@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, parts
+from abreast.checkpoint.checks import copied
+from abreast.checkpoint.stored import Stored, read_like
 from abreast.checkpoint.tree import Deferred
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError
 from abreast.nested import map_leaves, map_tensors
 from abreast.optim.prepared import PreparedOptimizer
-from abreast.optim.sharded import Shard
-from abreast.parameters import ParameterTable
+from abreast.optim.sharded import Shard, in_memory_order
+from abreast.parameters import ParameterTable, parameters_of
 
 
 def collect(prepared: PreparedOptimizer, table: ParameterTable, workers: WorkerGroup) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def check(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, A
             raise CheckpointError(f"{min(odd)} is in parameter group {number} of only one of the optimizers")
 
 
-def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, Any]) -> None:
+def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, Any], rank: int) -> None:
     optimizer = prepared.optimizer
     members = [
         [table.name_of(parameter) for parameter in group["params"]] for group in optimizer.param_groups
@@ -66,9 +68,46 @@ def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str,
         for old, own in zip(saved["groups"], members, strict=True)
     ]
     state = {numbers.get(name, name): own for name, own in saved["state"].items()}
-    optimizer.load_state_dict({**saved["extra"], "state": state, "param_groups": groups})
+    outline = copied({**saved["extra"], "param_groups": groups})
+    if prepared.sharded is None:
+        optimizer.load_state_dict(outline | {"state": _read_state(optimizer, state)})
+    else:
+        read_slices = functools.partial(_read_slices, prepared.sharded.shards, rank)
+        with optimizer.register_load_state_dict_pre_hook(read_slices):
+            optimizer.load_state_dict(outline | {"state": state})
     _torch.optim.note_step_called(optimizer)  # a resumed run may begin with its scheduler's step
     own_state(optimizer)
+
+
+def _read_state(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> dict[Any, Any]:
+    """What has the shape of a sharded parameter is sharded as that is."""
+
+    def read(parameter: torch.Tensor | None, leaf: object) -> object:
+        if parts.is_sharded(parameter) and isinstance(leaf, Stored) and leaf.shape == parameter.shape:
+            return read_like(parameter, leaf)
+        return leaf if isinstance(leaf, torch.Tensor) else copied(leaf)
+
+    parameters = dict(enumerate(parameters_of(optimizer)))
+    for parameter in filter(parts.is_sharded, parameters.values()):
+        optimizer.state.pop(parameter, None)  # to make room
+    return {key: map_leaves(functools.partial(read, parameters.get(key)), own) for key, own in state.items()}
+
+
+def _read_slices(
+    shards: dict[int, Shard], rank: int, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """It runs after the hook of `shard_optimizer`, which keeps this worker's state but cuts no `Stored`."""
+
+    def read(shard: Shard | None, leaf: object) -> object:
+        if isinstance(leaf, Stored) and leaf.shape and shard is not None and len(shard.spans) > 1:
+            return in_memory_order(leaf.read(), shard.place)[slice(*shard.spans[rank])].clone()
+        return leaf if isinstance(leaf, torch.Tensor) else copied(leaf)
+
+    numbered = {number: shards.get(id(p)) for number, p in enumerate(parameters_of(optimizer))}
+    state = saved["state"].items()
+    return saved | {
+        "state": {k: map_leaves(functools.partial(read, numbered.get(k)), own) for k, own in state}
+    }
 
 
 def own_state(optimizer: torch.optim.Optimizer) -> None:
@@ -79,6 +118,8 @@ def own_state(optimizer: torch.optim.Optimizer) -> None:
 
 def _own_copy(parameter: Any, value: torch.Tensor) -> torch.Tensor:
     """Fused optimizers need state with the memory format of its parameter, which files do not keep."""
+    if parts.is_sharded(value):
+        return value
     if isinstance(parameter, torch.Tensor) and value.shape == parameter.shape and not value.is_sparse:
         return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
     return value.clone()
@@ -125,13 +166,13 @@ def _gather(
     state = {}
     for shard in shards:
         name = table.name_of(shard.parameter)
-        parts = {rank: outlines[rank][name] for rank in shard.spans}
-        owner = min(parts)
-        if len(parts) == 1:
-            state[name] = map_leaves(lambda leaf: defer(shard, {owner: leaf}), parts[owner])  # noqa: B023
+        pieces = {rank: outlines[rank][name] for rank in shard.spans}
+        owner = min(pieces)
+        if len(pieces) == 1:
+            state[name] = map_leaves(lambda leaf: defer(shard, {owner: leaf}), pieces[owner])  # noqa: B023
         else:
             state[name] = {
-                key: defer(shard, {r: part[key] for r, part in parts.items()}) for key in parts[owner]
+                key: defer(shard, {r: part[key] for r, part in pieces.items()}) for key in pieces[owner]
             }
     return {name: own for name, own in state.items() if own}
 

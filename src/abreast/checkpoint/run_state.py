@@ -3,25 +3,28 @@
 The keys are those of docs/checkpoints.md. They are a stored format, and do not follow renames in the code.
 """
 
-from typing import Any
-
 import torch
 
-from abreast import rng
-from abreast.checkpoint import compressors, loaders, optimizers, tree
-from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
+from abreast import parts, rng, unloaded
+from abreast.checkpoint import compressors, loaders, optimizers, registered, tree
+from abreast.checkpoint.checks import (
+    check_equal,
+    check_loaded,
+    check_tensors,
+    copied,
+    explained,
+    load_weights,
+)
 from abreast.checkpoint.forgotten import ForgottenState
 from abreast.checkpoint.snapshot import State
+from abreast.checkpoint.stored import Stored, fill, read_like
 from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
 from abreast.data.loading import Loading
 from abreast.errors import CheckpointError
-from abreast.nested import leaves
 from abreast.parameters import parameters_of
 from abreast.registry import Registry, items
 from abreast.step.controller import Phase, StepController
-
-_PER_WORKER_BYTES = 1 << 20  # a registered object with more than this is taken from worker 0 alone
 
 
 class RunState:
@@ -38,6 +41,9 @@ class RunState:
         self._controller = controller
         self._loading = loading
         self._forgotten = ForgottenState(registry)
+
+    def is_sharded(self) -> bool:
+        return any(map(parts.is_sharded, self._registry.parameters.tensors))
 
     def collect(self) -> tuple[list[State], State]:
         """The models' state, and the rest. All workers get the same outline; worker 0's is written."""
@@ -71,7 +77,9 @@ class RunState:
             "data_workers": self._topology.data_size if registry.loaders else workers.size,
             "workers": per_worker,
         }
-        return [model.state_dict() for model in items(registry.models)], state
+        # The parameters themselves show which sharded ones are tied.
+        options: State = {"keep_vars": True} if self.is_sharded() else {}
+        return [model.state_dict(**options) for model in items(registry.models)], state
 
     def check(self, saved: State) -> None:
         registry = self._registry
@@ -94,26 +102,25 @@ class RunState:
                 optimizers.check(prepared, registry.parameters, old)
             for scheduler, old in zip(items(registry.schedulers), saved["schedulers"], strict=True):
                 check_equal("the scheduler", old["class"], type(scheduler).__name__)
-            registered = self._registered_state(saved)
-            check_equal("the list of registered objects", sorted(registered), sorted(registry.registered))
+            states = self._registered_state(saved)
+            check_equal("the list of registered objects", sorted(states), sorted(registry.registered))
             for name, entry in registry.registered.items():
                 if isinstance(entry.item, torch.nn.Module):
-                    check_tensors(entry.item.state_dict(), registered[name])
+                    check_tensors(entry.item.state_dict(), states[name])
             self._check_loaders(saved)
 
     def restore(self, saved: State) -> None:
         registry, controller = self._registry, self._controller
-        controller.interrupt()
-        # A user's own load_state_dict is the likeliest to raise, so those go first.
-        for name, state in self._registered_state(saved).items():
-            registry.registered[name].item.load_state_dict(copied(state))
+        self._restore_registered(saved)  # a user's own load_state_dict is the likeliest to raise
         for model, state in zip(items(registry.models), saved["models"], strict=True):
             load_weights(model, state)
+            unloaded.note_loaded(model.parameters())
         for name, parameter in self._bare_parameters().items():
-            parameter.data.copy_(saved["parameters"][name])
+            fill(parameter, saved["parameters"][name])
+            unloaded.note_loaded([parameter])
         self._restore_gradients(saved)
         for prepared, state in zip(items(registry.optimizers), saved["optimizers"], strict=True):
-            optimizers.restore(prepared, registry.parameters, state)
+            optimizers.restore(prepared, registry.parameters, state, self._workers.rank)
         for scheduler, state in zip(items(registry.schedulers), saved["schedulers"], strict=True):
             scheduler.load_state_dict(copied(state["state"]))
         if controller.loss_scale and saved["loss_scale"]:
@@ -132,14 +139,34 @@ class RunState:
         controller.resume(saved.get("controller", counts), has_gradients=bool(saved["gradients"]))
         loaders.restore(self._loading, items(registry.loaders), saved, self._workers)
 
+    def _restore_registered(self, saved: State) -> None:
+        entries, parameters = self._registry.registered, self._registry.parameters.by_name()
+        asks = self.is_sharded()  # otherwise an object need have no state before it is loaded
+        with explained():
+            states = {
+                name: registered.read(
+                    state, entries[name].item.state_dict() if asks else None, name, parameters
+                )
+                for name, state in self._registered_state(saved).items()
+            }
+        self._controller.interrupt()
+        for name, state in states.items():
+            item = entries[name].item
+            item.load_state_dict(state)
+            if isinstance(item, torch.nn.Module):
+                unloaded.note_loaded(item.parameters())
+
     def _restore_gradients(self, saved: State) -> None:
         """Those that a step has used come back as zeros, which is what `zero_grad` may have left of them."""
         used = set(saved.get("used_gradients", ()))
         for name, parameter in self._registry.parameters.by_name().items():
-            if name in saved["gradients"]:
-                parameter.grad = saved["gradients"][name].to(parameter.device, copy=True)
-            else:
-                parameter.grad = torch.zeros_like(parameter) if name in used else None
+            parameter.grad, gradient = None, saved["gradients"].get(name)
+            if isinstance(gradient, Stored):
+                parameter.grad = read_like(parameter, gradient)
+            elif gradient is not None:
+                parameter.grad = gradient.to(parameter.device, copy=True)
+            elif name in used:
+                parameter.grad = parts.like(parameter, torch.zeros_like(parts.local(parameter)))
 
     def _collect_local(self) -> tuple[State, State]:
         """The large registered objects, and what each worker saves of its own."""
@@ -147,8 +174,12 @@ class RunState:
             raise CheckpointError(
                 "cannot save between the micro-batches of an update; save after optimizer.step()"
             )
+        for model in items(self._registry.models):
+            check_loaded(model, "save")
         states = {name: entry.item.state_dict() for name, entry in self._registry.registered.items()}
-        large = {name: state for name, state in states.items() if _nbytes(state) > _PER_WORKER_BYTES}
+        large = {
+            name: state for name, state in states.items() if not registered.is_kept_per_worker(name, state)
+        }
         random_state = self._loading.scopes.outer_state()
         own = {
             "random": random_state,
@@ -207,8 +238,3 @@ class RunState:
                     f'loader {number} has split="none" and stood inside an epoch on '
                     f"{len(saved['workers'])} workers, which {self._workers.size} cannot continue"
                 )
-
-
-def _nbytes(state: Any) -> int:
-    dense = (leaf for leaf in leaves(state) if not getattr(leaf, "is_sparse", False))
-    return sum(getattr(leaf, "nbytes", 0) for leaf in dense)

@@ -1,4 +1,4 @@
-"""Nested state as JSON plus named tensors. `format1.py` reads it back."""
+"""Nested state as JSON plus named tensors. `format1.py` and `format2.py` read it back."""
 
 import base64
 import collections
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from abreast import parts
 from abreast.errors import CheckpointError
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -39,6 +40,10 @@ def encode(value: object, path: str, tensors: Tensors) -> Any:
     if isinstance(value, torch.Tensor) and value.is_sparse:
         value = value.coalesce()
         return {"$sparse": encode([value.indices(), value.values(), list(value.shape)], path, tensors)}
+    if parts.is_sharded(value) and value.is_complex():
+        raise CheckpointError(
+            f"cannot save {path}: it is sharded and complex; keep it as pairs of real numbers"
+        )
     if isinstance(value, torch.Tensor) and value.is_complex():
         return {"$complex": encode(torch.view_as_real(value.resolve_conj()), path, tensors)}
     if isinstance(value, Deferred) and value.dtype.is_complex:

@@ -1,0 +1,87 @@
+"""Filling a prepared model from files of weights, of which each worker reads its own part."""
+
+import collections
+import os
+from collections.abc import Collection
+
+import torch
+
+from abreast import _torch, parts, unloaded
+from abreast.checkpoint import checks, huggingface, sources
+from abreast.checkpoint.stored import Stored, read_like
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.errors import CheckpointError, warn
+
+
+def load_weights(workers: WorkerGroup, model: torch.nn.Module, source: str | os.PathLike[str]) -> None:
+    """`source` is a safetensors file, a Hugging Face folder, or the name of a model on the hub."""
+    model = _torch.compiler.uncompiled(model)
+    path = sources.locate(workers, source)
+    with workers.fail_together(Call(Op.LOAD, "checking weights")):
+        own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
+        if any(tensor.is_meta for tensor in own.values()):
+            raise CheckpointError("the model has no storage yet; pass it to run.prepare before load_weights")
+        stored = sources.tensors_at(path)
+        try:
+            matched, unused = _match(model, own, stored)
+        except CheckpointError as error:
+            raise CheckpointError(f"the weights in {source} do not fit the model: {error}") from None
+    if unused:
+        warn(f"{source} has weights that the model lacks, which were left out: {_some(unused)}")
+    with workers.fail_together(Call(Op.LOAD, "reading weights"), patient=True):
+        checks.load_weights(model, matched)
+    unloaded.note_loaded(model.parameters())
+
+
+def _match(
+    model: torch.nn.Module, own: dict[str, torch.Tensor], stored: dict[str, Stored]
+) -> tuple[dict[str, Stored], set[str]]:
+    """What to read, under one key of the model for each tensor, and the names that the model lacks."""
+    keys = {huggingface.plain_name(key): key for key in own}
+    stored = huggingface.under_model_names(model, stored, keys)
+    tied = collections.defaultdict(list)
+    for name, key in keys.items():
+        tied[id(own[key])].append(name)
+    matched, absent = {}, set()
+    for names in tied.values():
+        if copies := {name: stored[name] for name in names if name in stored}:
+            _check_copies(own[keys[names[0]]], copies)
+            matched[keys[names[0]]] = next(iter(copies.values()))
+        else:
+            absent.add(names[0])
+    missing, unused = huggingface.without_harmless(model, absent, stored.keys() - keys)
+    if missing := missing | {name for name in absent if unloaded.awaits_values(own[keys[name]])}:
+        others = f", and have {_some(unused)}, which the model lacks" if unused else ""
+        raise CheckpointError(
+            f"they lack {_some(missing)}{others}. Nothing was changed; build the model that they were "
+            "saved from, or pass only the submodule that they are for"
+        )
+    return matched, unused
+
+
+def _check_copies(tensor: torch.Tensor, copies: dict[str, Stored]) -> None:
+    """`copies` is what the files have for one tensor, which may have several names."""
+    for name, copy in copies.items():
+        if copy.shape != tensor.shape:
+            raise CheckpointError(
+                f"{name} is of shape {tuple(copy.shape)} in them, and of shape {tuple(tensor.shape)} here. "
+                "Nothing was changed; build the model with the sizes that they were saved with"
+            )
+        if isinstance(tensor, torch.nn.Parameter) and _is_quantized(copy.dtype) > _is_quantized(tensor.dtype):
+            raise CheckpointError(
+                f"{name} is quantized to {copy.dtype} in them. Nothing was changed; use unquantized weights"
+            )
+    first, *others = copies
+    for name in others:
+        if not torch.equal(*(parts.local(read_like(tensor, copies[each])) for each in (first, name))):
+            raise CheckpointError(
+                f"{first} and {name} differ in them, and are tied here. Nothing was changed; untie them"
+            )
+
+
+def _is_quantized(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex)
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,63 @@
+"""The state of registered objects, whose tensors may be sharded."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from abreast import parts
+from abreast.checkpoint import tree
+from abreast.checkpoint.checks import check_equal, copied
+from abreast.checkpoint.stored import Stored, read_like
+from abreast.errors import CheckpointError
+from abreast.nested import children, leaves, rebuild
+
+_PER_WORKER_BYTES = 1 << 20
+
+
+def is_kept_per_worker(name: str, state: object) -> bool:
+    """Otherwise it is saved once: its sharded tensors from all workers, and the rest from worker 0."""
+    dense = (leaf for leaf in leaves(state) if not getattr(leaf, "is_sparse", False))
+    if sum(getattr(leaf, "nbytes", 0) for leaf in dense) > _PER_WORKER_BYTES:
+        return False
+    tensors: tree.Tensors = {}
+    tree.encode(state, f"registered/{name}", tensors)
+    return not any(map(parts.is_sharded, tensors.values()))
+
+
+def read(saved: Any, own: object, path: str, parameters: Mapping[str, torch.Tensor]) -> Any:
+    """A copy of `saved`, with each tensor sharded as the one at its place in the present state `own`."""
+    if isinstance(saved, (torch.Tensor, Stored)):
+        if isinstance(saved, Stored) and saved.was_sharded and not isinstance(own, torch.Tensor):
+            own = _parameter_like(saved, path, parameters)
+        if not parts.is_sharded(own):
+            return copied(saved)
+        check_equal(f"the shape of {path}", tuple(saved.shape), tuple(own.shape))
+        return read_like(own, saved)
+    items, owns = _items(saved), _items(own) or {}
+    if items is None:
+        return saved
+    items = {key: read(item, owns.get(key), f"{path}/{key}", parameters) for key, item in items.items()}
+    if isinstance(saved, collections.deque):
+        return collections.deque(items.values(), saved.maxlen)
+    return rebuild(saved, items)
+
+
+def _items(value: object) -> dict[Any, Any] | None:
+    return children(list(value) if isinstance(value, collections.deque) else value)
+
+
+def _parameter_like(saved: Stored, path: str, parameters: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    """For a tensor that the object has yet to make: the parameter of its name, or any of its shape."""
+    if not any(map(parts.is_sharded, parameters.values())):
+        return None
+    alike = {name: parameter for name, parameter in parameters.items() if parameter.shape == saved.shape}
+    if (key := path.rpartition("/")[2]) in alike:
+        return alike[key]
+    if len({(p.device_mesh, p.placements) if parts.is_sharded(p) else None for p in alike.values()}) != 1:
+        raise CheckpointError(
+            f"{path} was sharded, and nothing says how to shard it here; "
+            "have the object make its tensors before run.load"
+        )
+    return next(iter(alike.values()))
