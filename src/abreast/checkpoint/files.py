@@ -1,5 +1,6 @@
 """Writing one file durably, with its checksum."""
 
+import itertools
 import json
 import math
 import os
@@ -93,10 +94,13 @@ def safetensors_header(tensors: Tensors) -> bytes:
 
 
 def safetensors_chunks(header: bytes, values: Iterator[torch.Tensor]) -> Iterator[Any]:
-    yield header
-    for tensor in values:
-        for chunk in as_bytes(tensor.detach().contiguous()).split(_CHUNK):
-            yield chunk.cpu().numpy().data
+    return itertools.chain([header], itertools.chain.from_iterable(map(_chunks_of, values)))
+
+
+def _chunks_of(tensor: torch.Tensor) -> Iterator[Any]:
+    for chunk in as_bytes(tensor.detach().contiguous()).split(_CHUNK):
+        yield chunk.cpu().numpy().data
+    yield b""  # which makes the writer let go of this tensor before the next one is put together
 
 
 def fetch_all(tensors: Tensors) -> Iterator[torch.Tensor]:

@@ -14,6 +14,8 @@ from abreast.data.source import Place
 
 def collect_seeds(loading: Loading) -> State:
     rest = dataclasses.asdict(loading.seeds) | {"looks": loading.looks.since_backward}
+    if rest["workers_per_stream"] == 1:
+        del rest["workers_per_stream"]  # format 1 has no such key
     return {"seed": rest.pop("number"), "seeds": rest}
 
 
@@ -44,12 +46,14 @@ def restore(loading: Loading, positions: Sequence[Position], saved: State, worke
     seeds.number = saved["seed"]  # the data order depends on it
     seeds.common, seeds.num_loaders, seeds.is_legacy = rest["common"], rest["num_loaders"], rest["is_legacy"]
     seeds.followed = rest.get("followed")
+    # Workers that split each layer must draw alike, which those of another layout did not.
+    same_streams = same_workers and rest.get("workers_per_stream", 1) == seeds.workers_per_stream
 
     own = saved["workers"][workers.rank if same_workers else 0]
     loaders = []
     for number, entry in enumerate(own["loaders"]):
         everyone = [worker["loaders"][number]["state"] for worker in saved["workers"]]
-        loaders.append(_read(entry, everyone, saved, same_workers))
+        loaders.append(_read(entry, everyone, saved, same_streams))
     for position, loader in zip(positions, loaders, strict=False):
         position.restore(loader.place, loader.history)
     loading.unclaimed = [
@@ -57,16 +61,17 @@ def restore(loading: Loading, positions: Sequence[Position], saved: State, worke
         for loader in loaders[len(positions) :]
         if loader.place.draws is not None and (same_workers or loader.signature["split"] != "none")
     ]
-    rng.set_state(copied(own["random"]), workers.device)
-    if own.get("unseeded"):
+    source = own if same_streams else saved["workers"][0]
+    rng.set_state(copied(source["random"]), workers.device)
+    if source.get("unseeded"):
         rng.mark_unseeded()
     loading.looks.note_load(any(loader.place.draws is not None for loader in loaders), rest.get("looks", []))
 
 
-def _read(entry: State, everyone: list[State], saved: State, same_workers: bool) -> SavedLoader:
+def _read(entry: State, everyone: list[State], saved: State, same_streams: bool) -> SavedLoader:
     state = entry["state"]
-    # On another number of workers the loop's generators start afresh, and stay distinct.
-    random = state["stream"] if same_workers else None
+    # On another layout the loop's generators start afresh, and stay distinct.
+    random = state["stream"] if same_streams else None
     if entry["signature"]["split"] != "none":
         # A worker that skipped its last batch, and reads ahead, may have counted one too many.
         state = min([state, *everyone], key=lambda other: (other["epoch"], other["position"]))

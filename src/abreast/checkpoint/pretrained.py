@@ -67,7 +67,11 @@ def _check_copies(tensor: torch.Tensor, copies: dict[str, Stored]) -> None:
                 f"{name} is of shape {tuple(copy.shape)} in them, and of shape {tuple(tensor.shape)} here. "
                 "Nothing was changed; build the model with the sizes that they were saved with"
             )
-        if isinstance(tensor, torch.nn.Parameter) and _is_quantized(copy.dtype) > _is_quantized(tensor.dtype):
+        if (
+            isinstance(tensor, torch.nn.Parameter)
+            and copy.dtype != tensor.dtype
+            and _is_quantized(copy.dtype)
+        ):
             raise CheckpointError(
                 f"{name} is quantized to {copy.dtype} in them. Nothing was changed; use unquantized weights"
             )

@@ -17,7 +17,7 @@ from abreast.comm.transport import as_bytes
 from abreast.errors import CheckpointError
 from abreast.parts import Box
 
-_BYTES_AT_ONCE = 1 << 22
+_BYTES_AT_ONCE = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -63,10 +63,12 @@ class Stored:
         row_bytes = row_shape.numel() * self.dtype.itemsize
         wanted = (slice(None), *_inside(piece.box[1:], columns))
         target = part[_inside(box, (rows, *columns))]
+        num_rows = min(len(target), max(1, _BYTES_AT_ONCE // row_bytes))
+        buffer = torch.empty(num_rows, *row_shape, dtype=self.dtype, device="cpu")
         with open(piece.file, "rb") as file:
             file.seek(piece.offset + (rows.start - piece.box[0].start) * row_bytes)
-            for some_rows in target.split(max(1, _BYTES_AT_ONCE // row_bytes)):
-                block = torch.empty(len(some_rows), *row_shape, dtype=self.dtype, device="cpu")
+            for some_rows in target.split(num_rows):
+                block = buffer[: len(some_rows)]
                 if file.readinto(as_bytes(block).numpy().data) != block.nbytes:
                     raise CheckpointError(f"{piece.file} ends too early; restore it, and load again")
                 some_rows.copy_(block[wanted])
