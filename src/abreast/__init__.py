@@ -8,6 +8,7 @@ from abreast.run import Run
 from abreast.sequence.attention import sequence_attention
 from abreast.sequence.reshard import ReshardLayer
 from abreast.sequence.split import split_inputs_sequence_dim
+from abreast.unloaded import empty_parameters
 
 __version__ = "0.1.0"
 
@@ -17,6 +18,7 @@ __all__ = [
     "PowerSGD",
     "ReshardLayer",
     "Run",
+    "empty_parameters",
     "launch",
     "sequence_attention",
     "split_inputs_sequence_dim",

@@ -1,6 +1,7 @@
 """Which part of a tensor each worker holds. Nothing here communicates.
 
-A sharded tensor is a `DTensor`. Every worker holds all of any other tensor, and these functions take those too.
+A sharded tensor is a `DTensor`. Every worker holds all of any other tensor, and these functions take
+those too.
 """
 
 import itertools
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 Box = tuple[slice, ...]
 """A block of a tensor, with a start and a stop on every axis. It may be empty."""
+
+_HOLDERS: dict[object, set[int]] = {}  # by mesh and placements
 
 
 def is_sharded(value: object) -> "TypeGuard[DTensor]":
@@ -43,15 +46,26 @@ def own_box(tensor: torch.Tensor) -> Box:
 
 
 def holders(tensor: torch.Tensor) -> dict[int, Box]:
-    """By rank, boxes that make up the tensor and do not overlap. Of equal ones, the first worker's is taken."""
+    """By rank, boxes that make up the tensor and do not overlap. Of equal ones, the first is taken."""
     if not is_sharded(tensor):
         return {0: _whole_box(tensor)}
     ranks = tensor.device_mesh.mesh
+    ranks = ranks - ranks.min()  # a mesh of only some workers has equals, of which worker 0's is taken
     axes = [
         range(1 if how.is_replicate() else size)
         for how, size in zip(tensor.placements, ranks.shape, strict=True)
     ]
     return {int(ranks[place]): _box_at(tensor, place) for place in itertools.product(*axes)}
+
+
+def is_holder(tensor: torch.Tensor, rank: int) -> bool:
+    """Whether `holders` has this rank. It is quick enough for every step."""
+    if not is_sharded(tensor):
+        return rank == 0
+    layout = (tensor.device_mesh, tensor.placements)
+    if layout not in _HOLDERS:
+        _HOLDERS[layout] = set(holders(tensor))
+    return rank in _HOLDERS[layout]
 
 
 def shape_of(box: Box) -> torch.Size:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, unloaded
 from abreast.comm import Call, Op
 from abreast.comm.replicate import align_module, align_tensors
 from abreast.comm.topology import Topology
@@ -18,8 +18,11 @@ from abreast.optim.prepared import PreparedOptimizer, Sharding, check_optimizer
 from abreast.registry import Registry
 from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
+from abreast.sharding import stand_ins
+from abreast.sharding.models import ShardedModels, was_fully_sharded
 from abreast.step.controller import StepController
 from abreast.step.loader import Loader
+from abreast.sync import ShardedSync
 
 _WRAPPERS = (DataParallel, torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -40,6 +43,7 @@ class Preparer:
         registry: Registry,
         controller: StepController,
         sequences: SequenceParallel,
+        sharded: ShardedModels,
         loading: Loading,
         settings: Settings,
     ) -> None:
@@ -49,10 +53,17 @@ class Preparer:
         self._controller = controller
         self._sequences = sequences
         self._loading = loading
-        self._sharding = Sharding.NONE
-        if settings.shard_optimizer:
-            self._sharding = Sharding.WHOLE_TENSORS if settings.bitwise else Sharding.SLICES
+        self._sharded = sharded
+        self._settings = settings
         self._loaders: list[Loader] = []
+
+    @property
+    def _sharding(self) -> Sharding:
+        if self._sharded.is_active:
+            return Sharding.WITH_PARAMETERS
+        if self._settings.shard_optimizer:
+            return Sharding.WHOLE_TENSORS if self._settings.bitwise else Sharding.SLICES
+        return Sharding.NONE
 
     def prepare(self, objects: Sequence[Any]) -> list[Any]:
         with self._workers.fail_together(Call(Op.PREPARE)):
@@ -88,15 +99,37 @@ class Preparer:
         return self._loaders[-1]
 
     def _prepare_model(self, model: torch.nn.Module) -> None:
+        controller, registry, sharded = self._controller, self._registry, self._sharded
+        with self._workers.fail_together(Call(Op.PREPARE, "model")):
+            sharded.check(model)  # again, since an earlier model of this call may share its parameters
         self._sequences.adapt(model)
-        model.to(self._workers.device)
+        if not sharded.is_active and not was_fully_sharded(model):
+            self._move(model)
         align_module(self._workers, model)
-        self._controller.sync.track(self._registry.add_model(model))
-        self._controller.layers.add(model)
+        sharded.add(model)
+        self._move(model)
+        unloaded.refuse_forward_until_loaded(model)
+        if sharded.is_active and not isinstance(controller.sync, ShardedSync):
+            controller.replace_sync(ShardedSync(controller, self._topology, registry.parameters, sharded))
+        controller.sync.track(registry.add_model(model))
+        controller.layers.add(model)
+
+    def _move(self, model: torch.nn.Module) -> None:
+        device = self._workers.device
+        for parameter in model.parameters():
+            if parameter.is_meta:
+                unloaded.move(parameter, device)
+        if not self._sharded.is_active:
+            model.to(device)
+            return
+        for tensor in (*model.parameters(), *model.buffers()):  # `to` would give sharded ones new data
+            if tensor.device != device:
+                unloaded.move(tensor, device)
 
     def _prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Parameters that belong to no prepared model are reduced too."""
         registry, controller = self._registry, self._controller
+        stand_ins.rebind(optimizer)
         named = registry.unknown_parameters(optimizer)
         for _, parameter in named:
             parameter.data = parameter.data.to(self._workers.device)
@@ -117,14 +150,19 @@ class Preparer:
             )
         if isinstance(item, torch.nn.Module):
             for key, tensor in item.state_dict(keep_vars=True).items():
-                if torch.nn.parameter.is_lazy(tensor) or getattr(tensor, "is_meta", False):
+                is_meta = getattr(tensor, "is_meta", False) and not unloaded.awaits_values(tensor)
+                if torch.nn.parameter.is_lazy(tensor) or is_meta:
                     raise ValueError(
-                        f"{key} has no values yet; run one forward, or load weights, before prepare"
+                        f"{key} has no values yet; run one forward, or load weights, before prepare, "
+                        "or build the model inside abreast.empty_parameters()"
                     )
+            if was_fully_sharded(item):
+                self._settings.check_goes_with("fully_shard")
+            self._sharded.check(item)
             return Kind.MODEL
         if isinstance(item, torch.optim.Optimizer):
             if not self._registry.has_optimizer(item):
-                check_optimizer(item, self._sharding is not Sharding.NONE)
+                check_optimizer(item, self._sharding)
             return Kind.OPTIMIZER
         if isinstance(item, (torch.utils.data.DataLoader, Loader)):
             return Kind.LOADER

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, parts
 from abreast.data.position import Position
 from abreast.optim.prepared import PreparedOptimizer
 from abreast.parameters import ParameterTable, parameters_of
@@ -50,7 +50,8 @@ class Registry:
         """Returns the indices of its new parameters. A model that is known may have gained some."""
         model = _torch.compiler.uncompiled(model)
         if not holds(self.models, model):
-            self.models.append(Entry(model, Placement.REPLICATED))
+            is_sharded = any(map(parts.is_sharded, model.parameters()))
+            self.models.append(Entry(model, Placement.SHARDED if is_sharded else Placement.REPLICATED))
         number = next(number for number, entry in enumerate(self.models) if entry.item is model)
         prefix = f"{number}:" if number else ""
         named = [(prefix + name, parameter) for name, parameter in model.named_parameters()]

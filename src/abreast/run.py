@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from abreast import compression as compressors
 from abreast import supervision
+from abreast.checkpoint import export, pretrained
 from abreast.checkpoint.run_state import RunState
 from abreast.checkpoint.store import Store
 from abreast.comm import Call, Op, WorkerGroup
@@ -28,13 +29,14 @@ from abreast.registry import Registry, Stateful, items
 from abreast.report import Log, plain_values
 from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
+from abreast.sharding.models import ShardedModels
 from abreast.step.controller import StepController
 from abreast.step.coupled import CoupledBackward, Encode
 from abreast.step.gatherer import Gatherer
 from abreast.step.loader import Loader, MicroBatches
 from abreast.step.meter import ExactMeter, Meter
 from abreast.step.weights import Weight
-from abreast.sync import BackwardOwner, BitwiseSync, GradientSync, ReplicatedSync
+from abreast.sync import BackwardOwner, BitwiseSync, GradientSync, ReplicatedSync, ShardedSync
 from abreast.world import join_world
 
 T = TypeVar("T")
@@ -52,6 +54,9 @@ class Run:
         precision: "bf16" or "fp16" runs prepared models under autocast; "fp16" also scales the loss.
         compression: "fp16", "bf16", "int8", "powersgd", a `PowerSGD`, or your own `Compressor`.
         shard_optimizer: each worker keeps and updates only its part of the optimizer's state.
+        shard_parameters: each worker holds only its part of the weights, gradients and optimizer state. A
+            number shards within groups of that size, and replicates across them.
+        tensor_parallel: groups of this many workers get the same samples, and split each layer.
         sequence_parallel: groups of this many workers share each sequence.
         sync_batch_norm: BatchNorm takes its statistics over the global batch.
         bitwise: with `loader.steps(chunk_size=...)`, the same bits on any number of workers. It sets torch
@@ -70,6 +75,8 @@ class Run:
         precision: str | None = None,
         compression: str | Compressor | None = None,
         shard_optimizer: bool = False,
+        shard_parameters: bool | int = False,
+        tensor_parallel: int = 1,
         sequence_parallel: int = 1,
         sync_batch_norm: bool = True,
         bitwise: bool = False,
@@ -85,7 +92,15 @@ class Run:
         supervisor = supervision.current()
         compressor = compressors.resolve(compression)
         given = Settings(
-            seed, precision, compressor, shard_optimizer, sequence_parallel, sync_batch_norm, bitwise
+            seed,
+            precision,
+            compressor,
+            shard_optimizer,
+            sequence_parallel,
+            sync_batch_norm,
+            bitwise,
+            shard_parameters,
+            tensor_parallel,
         )
         self._settings = settings = supervisor.choose_settings(given)
         log = Log(log_dir, tensorboard)
@@ -95,7 +110,7 @@ class Run:
             world.process_group, world.device, share_memory=transport == "auto", timeout=timeout
         )
         workers.check_same(Call(Op.RUN), settings.describe())
-        self._topology = topology = Topology(workers, settings.sequence_parallel)
+        self._topology = topology = Topology(workers, settings.sequence_parallel, settings.tensor_parallel)
         self.rank: int = workers.rank
         self.local_rank: int = world.local_rank
         self.world_size: int = workers.size
@@ -104,9 +119,12 @@ class Run:
         self.data_rank: int = topology.data_rank
         self.data_size: int = topology.data_size
 
-        self._determinism = Determinism() if settings.bitwise else None
         self._registry = registry = Registry()
-        loading = Loading(None if settings.seed is None else int(settings.seed), self.device)
+        self._sharded = sharded = ShardedModels(topology, settings.shard_parameters, registry.parameters)
+        self._determinism = Determinism() if settings.bitwise else None
+        loading = Loading(
+            None if settings.seed is None else int(settings.seed), self.device, settings.tensor_parallel
+        )
         self._observers = supervisor.choose_observers(log, workers, registry, loading.progress)
         self._controller = controller = StepController(
             topology, registry, settings, loading, self._make_sync, self._observers
@@ -114,7 +132,7 @@ class Run:
         self._gatherer = Gatherer(workers, controller)
         self._coupled = CoupledBackward(topology, controller, loading, settings.precision is not None)
         self._sequences = SequenceParallel(topology)
-        self._preparer = Preparer(topology, registry, controller, self._sequences, loading, settings)
+        self._preparer = Preparer(topology, registry, controller, self._sequences, sharded, loading, settings)
         state = RunState(topology, registry, controller, loading)
         self._checkpoints = supervisor.choose_checkpoints(Store(workers, state))
 
@@ -124,6 +142,8 @@ class Run:
 
     def _make_sync(self, owner: BackwardOwner) -> GradientSync:
         """This is where a run chooses its kind of gradient synchronisation."""
+        if self._sharded.is_active:
+            return ShardedSync(owner, self._topology, self._registry.parameters, self._sharded)
         if self._settings.bitwise:
             return BitwiseSync(owner, self._workers, self._registry.parameters)
         return ReplicatedSync(owner, self._workers, self._registry.parameters, self._settings.compressor)
@@ -225,9 +245,9 @@ class Run:
     def clip_grad_norm_(
         self, parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
     ) -> torch.Tensor:
-        """Clip by the global norm, and return that norm. It does not communicate."""
+        """Clip by the global norm, and return that norm. With sharded parameters, all must call it."""
         self._controller.check_reduced("clip_grad_norm_")
-        return clip_grad_norm_(parameters, max_norm, norm_type)
+        return clip_grad_norm_(parameters, max_norm, norm_type, self._workers)
 
     def mean(self, value: Any, weight: Weight | None = None, *, batch: object = None) -> torch.Tensor:
         """The weighted mean over workers, with `weight` and `batch` as in `backward`. All must call it."""
@@ -263,7 +283,16 @@ class Run:
         """
         if self._settings.bitwise:
             raise ValueError('join() does not go with bitwise=True; use tail="exact", which needs none')
+        if self._sharded.is_active or self._settings.shard_parameters:
+            raise ValueError('join() does not go with shard_parameters or tensor_parallel; use tail="exact"')
         return self._controller.join.context()
+
+    def gathered(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        """In here, every worker has the model's whole, plain parameters. Worker 0's edits are kept.
+
+        Every worker must enter. A model that is not sharded stays as it is.
+        """
+        return self._sharded.gathered(model)
 
     def split_sequence(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         """This worker's part of each sequence, and the number of its scored tokens.
@@ -296,8 +325,21 @@ class Run:
 
     def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> bool:
         """Continue from the newest whole checkpoint, and say if there was one. Every worker must call it."""
+        self._sharded.before_change(Call(Op.LOAD))
         self._controller.tracker.note_load()
         return self._checkpoints.load(folder, missing_ok)
+
+    def load_weights(self, model: torch.nn.Module, source: str | os.PathLike[str]) -> None:
+        """Fill a prepared model from a safetensors file, a Hugging Face folder or a hub name.
+
+        Each worker reads only its own part. Every worker must call it.
+        """
+        self._sharded.before_change(Call(Op.LOAD, "weights"))
+        pretrained.load_weights(self._workers, model, source)
+
+    def export(self, model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
+        """Write whole weights as safetensors, as `from_pretrained` reads them. Every worker must call it."""
+        export.export(self._workers, model, folder)
 
     def print(self, *values: Any, **options: Any) -> None:
         """`print` on worker 0, without breaking a progress bar."""
@@ -346,6 +388,7 @@ class Run:
         self._closed = True
         try:
             if check:
+                self._sharded.finish_serving()
                 self._controller.tracker.fillers.warn_of_ended(closing=True)
                 self._controller.late_checks.check_weights_now()
                 self._controller.replicas.check_at_close()
@@ -359,6 +402,7 @@ class Run:
                 observer.close()
             self._controller.close()
             self._sequences.release()
+            self._sharded.release()
             self._topology.close()
             if self._determinism is not None:
                 self._determinism.release()

@@ -16,6 +16,8 @@ class Settings:
     sequence_parallel: int
     sync_batch_norm: bool
     bitwise: bool
+    shard_parameters: bool | int
+    tensor_parallel: int
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -35,6 +37,26 @@ class Settings:
                     f"bitwise=True does not go with {name}, whose rounding depends on the workers; "
                     "leave one of them out"
                 )
+        if not isinstance(self.shard_parameters, bool):
+            check_count("shard_parameters", self.shard_parameters)
+        check_count("tensor_parallel", self.tensor_parallel)
+        if self.tensor_parallel > 1 and self.sequence_parallel > 1:
+            raise ValueError("tensor_parallel does not go with sequence_parallel; leave one of them out")
+        if self.shard_parameters:
+            self.check_goes_with("shard_parameters")
+        if self.tensor_parallel > 1:
+            self.check_goes_with("tensor_parallel")
+
+    def check_goes_with(self, sharding: str) -> None:
+        """`sharding` names what leaves each worker with only a part of the model."""
+        conflicts = {
+            "compression, which works on whole gradients": self.compressor is not None,
+            "bitwise=True, since its sums depend on the workers": self.bitwise,
+            "shard_optimizer=True, since the optimizer's state follows the parameters": self.shard_optimizer,
+        }
+        for conflict, is_given in conflicts.items():
+            if is_given:
+                raise ValueError(f"{sharding} does not go with {conflict}; leave one of them out")
 
     def patches_batch_norm(self, num_workers: int) -> bool:
         """For equal bits, one worker must have the patch too, since it cuts a compiled graph."""

@@ -82,6 +82,15 @@ def accumulate_hooks(parameter: torch.Tensor) -> list[Any]:
     return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
+def has_foreign_hooks(parameter: torch.Tensor) -> bool:
+    """Whether anything but this library has hooked its gradient."""
+    tables = (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+    functions = (getattr(hook, "func", hook) for table in tables for hook in (table or {}).values())
+    return any(
+        not (getattr(function, "__module__", None) or "").startswith("abreast.") for function in functions
+    )
+
+
 def has_plain_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and tensor.layout is torch.strided and not tensor.is_nested
 

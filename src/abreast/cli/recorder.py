@@ -16,11 +16,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from abreast import supervision
+from abreast import parts, supervision
 from abreast.checkpoint.store import Checkpoints, Store
 from abreast.cli.dropout import DropoutSwitch, wrap
 from abreast.cli.evidence import Evidence
 from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.assembly import assemble
 from abreast.comm.transport import as_bytes
 from abreast.data.ticket import Ticket
 from abreast.errors import AbreastError
@@ -39,7 +40,7 @@ class Recorder(supervision.Supervisor):
         self.is_reference = os.environ["WORLD_SIZE"] == "1"
         self.facts: set[str] = set()
         self.reduced_precision = False
-        self.sequence_parallel = 1
+        self.workers_per_share = 1  # of the latest run
         self.bitwise = False  # of the latest run
         self.num_updates = num_updates
         self.num_steps = 0
@@ -55,8 +56,10 @@ class Recorder(supervision.Supervisor):
             self.facts.add("local batch norm")
         self.bitwise = given.bitwise
         self.reduced_precision |= given.precision is not None
-        self.sequence_parallel = 1 if self.is_reference else given.sequence_parallel
-        return dataclasses.replace(given, compressor=None, sequence_parallel=self.sequence_parallel)
+        if self.is_reference:
+            given = dataclasses.replace(given, sequence_parallel=1, tensor_parallel=1, shard_parameters=False)
+        self.workers_per_share = given.sequence_parallel * given.tensor_parallel
+        return dataclasses.replace(given, compressor=None)
 
     def choose_observers(
         self, log: Log, workers: WorkerGroup, registry: Registry, progress: Progress
@@ -114,9 +117,10 @@ class _StepObserver(Observer):
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._evidence.has_drawn:
             self._recorder.facts.add("random")
-        has_own_data = self._workers.rank % self._recorder.sequence_parallel == 0
+        has_own_data = self._workers.rank % self._recorder.workers_per_share == 0
         own = self._evidence.take() | {"has_own_data": has_own_data}
         parameters = self._registry.parameters.by_name()
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         buffers = {
             f"{number}:{name}".removeprefix("0:"): buffer
             for number, model in enumerate(items(self._registry.models))
@@ -126,9 +130,9 @@ class _StepObserver(Observer):
             and not isinstance(buffer, torch.nn.Parameter)
         }
         self._record = {
-            "before": _copies(parameters),
-            "gradients": _copies({name: p.grad for name, p in parameters.items() if p.grad is not None}),
-            "buffers": _copies(buffers),
+            "before": self._copies(parameters),
+            "gradients": self._copies(gradients),
+            "buffers": self._copies(buffers),
             "evidence": list(self._workers.all_gather_object(Call(Op.VERIFY, "evidence"), own).values()),
             "drifted": self._find_drift(parameters),
             "reduced": self._recorder.reduced_precision,
@@ -138,19 +142,32 @@ class _StepObserver(Observer):
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         recorder, parameters = self._recorder, self._registry.parameters.by_name()
         drifted = self._record["drifted"] or self._find_drift(parameters)
-        self._record.update(after=_copies(parameters), update=max(self._progress.updates, 1), drifted=drifted)
+        self._record.update(
+            after=self._copies(parameters), update=max(self._progress.updates, 1), drifted=drifted
+        )
         # Go on from the other run's weights, or Adam would blow rounding up into a difference.
         for name, value in recorder.record_step(self._workers.rank, self._record).items():
             if name in parameters and parameters[name].shape == value.shape:
-                parameters[name].data.copy_(value)
+                parts.local(parameters[name]).data.copy_(value[parts.own_box(parameters[name])])
         if drifted or recorder.num_steps >= recorder.num_updates * len(self._registry.optimizers):
             self._workers.barrier(Call(Op.VERIFY, "ending"))
             os._exit(0)  # not SystemExit: the script's `finally` blocks might write its results
 
     def _find_drift(self, parameters: dict[str, torch.Tensor]) -> str | None:
-        own = {name: _digest(parameter) for name, parameter in parameters.items()}
-        everyone = self._workers.all_gather_object(Call(Op.VERIFY), own).values()
-        return next((name for name in own if any(other.get(name) != own[name] for other in everyone)), None)
+        """Among the workers that hold the same part of a parameter."""
+        own = {(name, repr(parts.own_box(p))): _digest(parts.local(p)) for name, p in parameters.items()}
+        first_seen: dict[tuple[str, str], bytes] = {}
+        for other in self._workers.all_gather_object(Call(Op.VERIFY), own).values():
+            for (name, box), digest in other.items():
+                if first_seen.setdefault((name, box), digest) != digest:
+                    return name
+        return None
+
+    def _copies(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Only worker 0 gets those that are sharded."""
+        self._workers.barrier(Call(Op.VERIFY, "copying"))
+        wholes = ((name, assemble(self._workers, tensor, 0)) for name, tensor in tensors.items())
+        return {name: whole.detach().to_dense().to("cpu", copy=True) for name, whole in wholes}
 
 
 def _keep_existing(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -158,10 +175,6 @@ def _keep_existing(original: Callable[..., None], *args: Any, **kwargs: Any) -> 
     target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
     if not (isinstance(target, (str, os.PathLike)) and os.path.exists(target)):
         original(*args, **kwargs)
-
-
-def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: tensor.detach().to_dense().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

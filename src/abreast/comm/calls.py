@@ -34,6 +34,12 @@ class Op(enum.IntEnum):
     GRADIENT_CHECK = enum.auto()
     AFTER_HEADER = enum.auto()  # any later part of one
 
+    SHARDS = enum.auto()  # a request, which workers in any other call serve
+    SHARDED_TENSOR = enum.auto()
+    GATHERED = enum.auto()
+    CLIP = enum.auto()
+    CLOSE = enum.auto()
+
     SPLIT_SEQUENCE = enum.auto()
     SEQUENCE_WEIGHT = enum.auto()
     SEQUENCE_ATTENTION = enum.auto()
@@ -67,6 +73,9 @@ _TITLES = {
     Op.GRADIENT_CHECK: "optimizer.step (comparing gradients)",
     Op.HEADER: "backward",
     Op.AFTER_HEADER: "backward",
+    Op.SHARDS: "a sharded model",
+    Op.SHARDED_TENSOR: "an operation on a sharded tensor",
+    Op.CLIP: "clip_grad_norm_",
     Op.SEQUENCE_WEIGHT: "backward (sequence)",
     Op.RESHARD: "ReshardLayer",
     Op.JOINED: "join (out of data)",

@@ -7,7 +7,7 @@ import secrets
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,13 @@ class Shadow(Protocol):
 
     def shadow(self, call: Call, values: Mapping[int, object]) -> None:
         """On a joined worker: take part in the others' `call`, if it is this object's."""
+
+
+class Server(Protocol):
+    """Something that carries out collectives which only some workers have asked for."""
+
+    def serve(self, requests: Mapping[int, Any]) -> bool:
+        """Serve one of these, which are by rank, and say whether that has met this worker's own."""
 
 
 class WorkerGroup:
@@ -68,6 +75,7 @@ class WorkerGroup:
         self.inside_join = False
         self._is_subgroup = parent is not None
         self._unannounced = Unannounced()
+        self._server: weakref.ref[Server] | None = None
 
         ranks = [0] if process_group is None else dist.get_process_group_ranks(process_group)
         name = "" if process_group is None else _agree_on_name(process_group, device, ranks, timeout)
@@ -118,6 +126,14 @@ class WorkerGroup:
 
     def barrier(self, call: Call, *, everyone: bool = False) -> None:
         self._send(call, None, everyone)
+
+    def serve_with(self, server: Server) -> None:
+        """From now on, every call serves the others' requests while it waits. All must call this."""
+        self._server = weakref.ref(server)
+
+    def request(self, value: object) -> None:
+        """Returns once the server has met it."""
+        self._send(Call(Op.SHARDS), value, False)
 
     def shadow_next_call(
         self, own: Call, has_missed_calls: bool, shadow: Shadow
@@ -200,8 +216,8 @@ class WorkerGroup:
 
     @property
     def _sums_messages(self) -> bool:
-        """Joined workers must learn which call the others are in, and a sum would not tell them."""
-        return self._control.gathers_over_network and not self.inside_join
+        """Joined workers must learn which call the others are in, and servers what they ask for."""
+        return self._control.gathers_over_network and not self.inside_join and self._server is None
 
     def _sum_if_alike(self, call: Call, value: object, numbers: Sequence[float]) -> list[float] | None:
         """None unless all have this call and value. A worker that gathers is left to the watchdog."""
@@ -219,6 +235,22 @@ class WorkerGroup:
         return sums[: len(numbers)]
 
     def _send(self, call: Call, value: T, everyone: bool) -> list[Message[T]]:
+        while True:
+            messages = self._exchange(call, value, everyone)
+            requests = {
+                rank: other.value for rank, other in enumerate(messages) if other.call.op is Op.SHARDS
+            }
+            if not requests:
+                break
+            server = None if self._server is None else self._server()
+            assert server is not None  # it lives as long as the models that ask
+            if server.serve(requests):
+                return messages
+        if any(message.call != call for message in messages):
+            self._check_compatible(messages)
+        return messages
+
+    def _exchange(self, call: Call, value: T, everyone: bool) -> list[Message[T]]:
         self.watch.enter(call, counted=not self._is_subgroup)
         own = Message(call, value, self.stop.heard, everyone, self._unannounced.checksum)
         messages = [own]
@@ -231,8 +263,6 @@ class WorkerGroup:
             raise self.watch.fail(different_layers(list(map(decode, calls))))
         if self._unannounced.calls:
             self._unannounced = Unannounced()
-        if any(message.call != call for message in messages):
-            self._check_compatible(messages)
         return messages
 
     def _check_compatible(self, messages: list[Message[T]]) -> None:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, parts
 from abreast.comm.calls import Call, Op
 from abreast.comm.group import WorkerGroup
 from abreast.errors import MismatchError
@@ -41,8 +41,8 @@ def _broadcast_pack(group: WorkerGroup, tensors: list[torch.Tensor], source: int
         return
     tensors.sort(key=lambda tensor: -tensor.element_size())  # keeps every part aligned
     flat = torch.empty(sum(t.nbytes for t in tensors), dtype=torch.int8, device=group.device)
-    parts = flat.split([tensor.nbytes for tensor in tensors])
-    views = [part.view(t.dtype).view(t.shape) for part, t in zip(parts, tensors, strict=True)]
+    pieces = flat.split([tensor.nbytes for tensor in tensors])
+    views = [part.view(t.dtype).view(t.shape) for part, t in zip(pieces, tensors, strict=True)]
     if isinstance(source, torch.Tensor):  # no host knows it, so its bytes are summed with the others' zeros
         _torch.foreach_copy_(views, tensors)
         group.transport.all_reduce(flat.mul_(source == group.rank))()
@@ -110,9 +110,11 @@ def align_tensors(group: WorkerGroup, named: Iterable[tuple[str, torch.Tensor]])
                 f"worker {rank} has its parameters in another order than worker 0; "
                 "do not build the model by iterating over a set"
             )
-    broadcast_tensors(group, [tensor for tensor in tensors.values() if not tensor.is_sparse], 0)
+    whole = [t for t in tensors.values() if not (t.is_sparse or t.is_meta or parts.is_sharded(t))]
+    broadcast_tensors(group, whole, 0)
 
 
 def _describe(tensor: torch.Tensor) -> str:
     text = f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
+    text += " and empty" if tensor.is_meta else ""
     return text if tensor.is_sparse or tensor.is_contiguous() else f"{text} with strides {tensor.stride()}"

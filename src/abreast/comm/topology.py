@@ -1,6 +1,7 @@
 """Which worker stands where."""
 
 import weakref
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,38 +12,67 @@ from abreast.comm.communicators import Loan
 from abreast.comm.group import WorkerGroup
 
 
+class Axis(NamedTuple):
+    """A way to cut the workers into rows, each of `size` ranks that lie `stride` apart."""
+
+    size: int
+    stride: int
+
+    def row_of(self, rank: int) -> list[int]:
+        first = rank - rank // self.stride % self.size * self.stride
+        return list(range(first, first + self.size * self.stride, self.stride))
+
+    def rows(self, num_workers: int) -> list[list[int]]:
+        return [self.row_of(rank) for rank in range(num_workers) if rank // self.stride % self.size == 0]
+
+
 class Topology:
     """A run's workers as a `DeviceMesh`. All of them must make it together.
 
     - Along `data`, workers get different samples.
     - Along `sequence`, workers get the same samples, and split each one's sequence.
+    - Along `tensor`, workers get the same samples, and split each layer.
 
-    The last axis varies fastest, so that workers which share sequences are neighbours. Every worker
-    holds the whole model, and so gradients are reduced over all of `workers`. One worker has no mesh.
+    The last axis varies fastest, so that workers which share samples are neighbours. To sharded parameters,
+    `data` and `sequence` are one axis, which they cut anew into `replicate` and `shard`. One worker has
+    no mesh.
     """
 
-    def __init__(self, workers: WorkerGroup, sequence_parallel: int) -> None:
-        if workers.size % sequence_parallel:
-            raise ValueError(
-                f"sequence_parallel={sequence_parallel} does not divide the {workers.size} worker(s); "
-                f"launch a multiple of {sequence_parallel}, or choose a divisor of {workers.size}"
-            )
+    def __init__(self, workers: WorkerGroup, sequence_parallel: int, tensor_parallel: int = 1) -> None:
+        for name, size in (("sequence_parallel", sequence_parallel), ("tensor_parallel", tensor_parallel)):
+            if workers.size % size:
+                raise ValueError(
+                    f"{name}={size} does not divide the {workers.size} worker(s); "
+                    f"launch a multiple of {size}, or choose a divisor of {workers.size}"
+                )
         self.workers = workers
         self.mesh: DeviceMesh | None = None
         self.data_rank, self.data_size = 0, 1
+        self.tensor_axis = Axis(tensor_parallel, 1)
+        self.is_closed = False
+        # Of the workers that have the same samples, the first speaks for all.
+        self.speaks_for_share = workers.rank % (sequence_parallel * tensor_parallel) == 0
         self._loans: list[weakref.finalize[[], Topology]] = []  # each gives a process group back
+        self._along: dict[Axis, WorkerGroup] = {}
         self._sequence_group: dist.ProcessGroup | None = None
         if workers.size > 1:
-            self.mesh = mesh = _torch.device_mesh(workers.device, {"data": -1, "sequence": sequence_parallel})
+            axes = {"data": -1, "sequence": sequence_parallel, "tensor": tensor_parallel}
+            self.mesh = mesh = _torch.device_mesh(workers.device, axes)
             coordinate = mesh.get_coordinate()
             assert coordinate is not None
             self.data_rank = coordinate[0]
             self.data_size = mesh.size(0)
             if sequence_parallel > 1:
-                self._sequence_group = self._borrow_process_group(mesh, "sequence")
-        self.sequence = WorkerGroup(
-            self._sequence_group, workers.device, share_memory=workers.share_memory, parent=workers
-        )
+                self._sequence_group = self._borrow_process_group(Axis(sequence_parallel, tensor_parallel))
+        self.sequence = self._subgroup(self._sequence_group)
+
+    def along(self, axis: Axis) -> WorkerGroup:
+        """This worker's row. All workers must make the first call for an axis together."""
+        if axis.size == self.workers.size:
+            return self.workers
+        if axis not in self._along:
+            self._along[axis] = self._subgroup(self._borrow_process_group(axis) if axis.size > 1 else None)
+        return self._along[axis]
 
     @property
     def sequence_process_group(self) -> dist.ProcessGroup | None:
@@ -54,22 +84,26 @@ class Topology:
 
     @property
     def bytes_sent(self) -> int:
-        return self.workers.bytes_sent + self.sequence.bytes_sent
+        return sum(group.bytes_sent for group in (self.workers, self.sequence, *self._along.values()))
 
     def close(self) -> None:
-        self.sequence.close()
+        self.is_closed = True
+        for group in (self.sequence, *self._along.values()):
+            group.close()
         for give_back in self._loans:
             give_back()
         self.workers.close()
 
-    def _borrow_process_group(self, mesh: DeviceMesh, axis: str) -> dist.ProcessGroup:
+    def _subgroup(self, process_group: dist.ProcessGroup | None) -> WorkerGroup:
+        workers = self.workers
+        return WorkerGroup(process_group, workers.device, share_memory=workers.share_memory, parent=workers)
+
+    def _borrow_process_group(self, axis: Axis) -> dist.ProcessGroup:
         """The mesh could make it, but not with the run's timeout, and only together with all other axes'."""
-        assert mesh.mesh_dim_names is not None
-        ranks = mesh.mesh.movedim(mesh.mesh_dim_names.index(axis), -1).flatten(0, -2)
 
         def all_gather(message: bytes) -> list[bytes]:
-            return list(self.workers.all_gather_object(Call(Op.RUN, axis), message).values())
+            return list(self.workers.all_gather_object(Call(Op.RUN, "subgroups"), message).values())
 
-        loan = Loan(ranks.tolist(), self.workers.watch, all_gather)
+        loan = Loan(axis.rows(self.workers.size), self.workers.watch, all_gather)
         self._loans.append(weakref.finalize(self, loan.give_back))
         return loan.group

@@ -71,8 +71,7 @@ def gather(
 ) -> tuple[Any, Hashable]:
     """Returns the result, and the name of the reading that it went by."""
     group, call = topology.workers, Call(Op.GATHER, "" if way_back is None else "grad=True")
-    # Of the workers that share sequences, the first speaks for all.
-    own = (value, readings) if topology.sequence.rank == 0 else None
+    own = (value, readings) if topology.speaks_for_share else None
     everyone = [other for other in all_gather_values(group, call, own, way_back) if other is not None]
     values = [other for other, _ in everyone]
     name, rows = _choose_reading(values, [other for _, other in everyone], if_unknown)

@@ -21,9 +21,9 @@ class SavedLoader(NamedTuple):
 
 
 class Loading:
-    def __init__(self, seed: int | None, device: torch.device) -> None:
+    def __init__(self, seed: int | None, device: torch.device, workers_per_stream: int) -> None:
         self.progress = Progress()
-        self.seeds = Seeds(seed)
+        self.seeds = Seeds(seed, workers_per_stream=workers_per_stream)
         self.scopes = RandomScopes(device)
         self.looks = Looks(self.seeds, self.scopes, self.progress)
         self.unclaimed: list[SavedLoader] = []  # saved inside a pass, and not yet prepared by this script

@@ -78,7 +78,8 @@ class Pass:
         self._final_random_state: rng.State | None = None
 
         source.set_epoch(self.epoch)
-        seed = rng.derive("loop", draws.seed, source.group.rank, self.epoch, progress.updates)
+        stream = source.group.rank // source.seeds.workers_per_stream
+        seed = rng.derive("loop", draws.seed, stream, self.epoch, progress.updates)
         scopes.enter(self, seed, start.random)
         resumed = None if start.source is None else start.source["trace"]
         request = Request(self.epoch, start.position, cut, draws, self.trace, resumed)

@@ -26,6 +26,7 @@ class Seeds:
     # Which of Python's and NumPy's generators were seeded with torch's, and so are followed too. The others
     # take their numbers from torch's. It is found out at the first order that could draw from them.
     followed: list[str] | None = None
+    workers_per_stream: int = 1  # neighbours that split each layer, and so must draw alike in the loop
 
     def agree(self, group: WorkerGroup) -> None:
         own = self.number if self.number is not None else rng.seed_of(torch.get_rng_state()) or 0

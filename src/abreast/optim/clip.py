@@ -1,22 +1,48 @@
-"""Clipping. Every worker holds whole, equal gradients, so this needs no communication."""
+"""Clipping. Where every worker holds whole, equal gradients, it needs no communication."""
 
 from collections.abc import Iterable
 
 import torch
 
+from abreast import parts
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.values import all_gather_values
+
 
 def clip_grad_norm_(
-    parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float,
+    workers: WorkerGroup | None = None,
 ) -> torch.Tensor:
-    """As torch's function, which refuses sparse gradients."""
+    """As torch's function, which refuses sparse gradients, and a mix of sharded and plain ones.
+
+    Sharded gradients need the `workers` that hold them.
+    """
     if not max_norm >= 0:
         raise ValueError(f"max_norm={max_norm!r} is not valid; use 0 or more")
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    if not any(p.grad is not None and p.grad.is_sparse for p in parameters):
+    gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+    if workers is not None and any(map(parts.is_sharded, gradients)):
+        norm = _norm_of_parts(workers, gradients, norm_type)
+    elif any(gradient.is_sparse for gradient in gradients):
+        norm = torch.nn.utils.get_total_norm(list(map(_values, gradients)), norm_type)
+    else:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-    gradients = [p.grad for p in parameters if p.grad is not None]
-    values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    norm = torch.nn.utils.get_total_norm(values, norm_type)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for gradient in gradients:
-        gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        parts.local(gradient).mul_(factor)
     return norm
+
+
+def _values(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else parts.local(gradient)
+
+
+def _norm_of_parts(workers: WorkerGroup, gradients: list[torch.Tensor], norm_type: float) -> torch.Tensor:
+    """The norm of the workers' norms, each of which is over the parts that it is the first to hold."""
+    own = [_values(gradient) for gradient in gradients if parts.is_holder(gradient, workers.rank)]
+    own = [part for part in own if part.numel()]
+    norms = [torch.nn.utils.get_total_norm(own, norm_type)] if own else []
+    everyone = [norm for others in all_gather_values(workers, Call(Op.CLIP), norms) for norm in others]
+    return torch.linalg.vector_norm(torch.stack(everyone), norm_type)

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, parts
 from abreast.comm import WorkerGroup
 from abreast.errors import AbreastError
 from abreast.optim import fused
-from abreast.optim.sharded import ShardedStep, check_shardable, holds_only_a_part
-from abreast.parameters import ParameterTable
+from abreast.optim.on_parts import step_on_parts
+from abreast.optim.sharded import ShardedStep, check_shardable, check_uncoupled, holds_only_a_part
+from abreast.parameters import ParameterTable, parameters_of
 
 Closure = Callable[[], Any]
 
@@ -26,6 +27,7 @@ class Sharding(enum.Enum):
     NONE = enum.auto()
     SLICES = enum.auto()  # where the optimizer allows them
     WHOLE_TENSORS = enum.auto()  # for equal bits: a kernel may round the end of a slice otherwise
+    WITH_PARAMETERS = enum.auto()  # as each parameter is sharded
 
 
 class StepOwner(Protocol):
@@ -49,11 +51,13 @@ class PreparedOptimizer:
             earlier.release()
         self.optimizer = optimizer
         self.number = number
+        self._group = group
+        self._sharding = sharding
         self._own_step: Callable[..., Any] = optimizer.step
         self._replaced = {name: vars(optimizer).get(name) for name in ("step", "zero_grad")}
         self._fused = fused.is_candidate(optimizer, self._own_step, group.device)
         self.sharded: ShardedStep | None = None
-        if sharding is not Sharding.NONE and group.size > 1:
+        if sharding in (Sharding.SLICES, Sharding.WHOLE_TENSORS) and group.size > 1:
             may_cut = sharding is Sharding.SLICES
             self.sharded = ShardedStep(group, optimizer, self._own_step, number, parameters, may_cut)
         move_state(optimizer)  # only now, when no more than this worker's part is left
@@ -73,15 +77,23 @@ class PreparedOptimizer:
         vars(optimizer).update(self._patches)
 
     @property
+    def _has_parts(self) -> bool:
+        return self._sharding is Sharding.WITH_PARAMETERS and any(
+            map(parts.is_sharded, parameters_of(self.optimizer))
+        )
+
+    @property
     def evaluates_once(self) -> bool:
         """Whether calling a closure before the step is the same as handing it over."""
-        return self.sharded is not None or type(self.optimizer).__name__ in _ONE_EVALUATION
+        return self.sharded is not None or self._has_parts or type(self.optimizer).__name__ in _ONE_EVALUATION
 
     def apply(self, closure: Closure | None, options: dict[str, Any]) -> Any:
         if self.sharded is not None:
             return self.sharded(**options)
         if closure is not None:
             return self._own_step(closure, **options)
+        if self._has_parts:
+            return step_on_parts(self.optimizer, functools.partial(self._own_step, **options), self._group)
         if self._fused and not options and fused.step_whole(self.optimizer):
             return None
         return self._own_step(**options)
@@ -107,9 +119,11 @@ class PreparedOptimizer:
             self.sharded.release()
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer, shard: bool) -> None:
+def check_optimizer(optimizer: torch.optim.Optimizer, sharding: Sharding) -> None:
     """Of one that is about to be prepared."""
-    if shard:
+    if sharding is Sharding.WITH_PARAMETERS:
+        check_uncoupled(optimizer, "another, or neither shard_parameters nor tensor_parallel")
+    elif sharding is not Sharding.NONE:
         check_shardable(optimizer)
     if holds_only_a_part(optimizer):
         raise AbreastError("another Run has sharded this optimizer; make a new one, and use run.load")

@@ -20,7 +20,7 @@ from abreast.optim import fused, partition
 from abreast.parameters import ParameterTable, parameters_of
 
 # Exact classes: a subclass may well look at a whole tensor.
-_ELEMENT_WISE = {
+ELEMENT_WISE = {
     getattr(torch.optim, name)
     for name in "SGD Adam AdamW Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop".split()  # noqa: SIM905
 }
@@ -74,10 +74,14 @@ def check_shardable(optimizer: torch.optim.Optimizer) -> None:
             f"{type(optimizer).__name__} changes the weights in its train() and eval(), from state that each "
             "worker would hold only a part of; use shard_optimizer=False"
         )
+    check_uncoupled(optimizer, "shard_optimizer=False")
+
+
+def check_uncoupled(optimizer: torch.optim.Optimizer, cure: str) -> None:
     if any(kind.__name__.startswith(_COUPLED) for kind in type(optimizer).__mro__):
         raise AbreastError(
             f"{type(optimizer).__name__} couples all parameters, so it cannot be split over workers; "
-            "use shard_optimizer=False"
+            f"use {cure}"
         )
 
 
@@ -96,7 +100,7 @@ class ShardedStep:
         self.shards: dict[int, Shard] = {}  # by the id of the parameter
         self._group = group
         self._optimizer = optimizer
-        self._may_cut = may_cut and type(optimizer) in _ELEMENT_WISE
+        self._may_cut = may_cut and type(optimizer) in ELEMENT_WISE
         self._own_step = _torch.optim.without_hooks(optimizer, step)
         self._fused = fused.is_candidate(optimizer, step, group.device)
         self._index_of = parameters.index_of

@@ -94,6 +94,13 @@ class StepController:
             return Phase.BACKWARD
         return Phase.ACCUMULATING if self.sync.open_windows else self._phase_outside_windows
 
+    def replace_sync(self, sync: GradientSync) -> None:
+        """For a model that the user has sharded, which shows only when it is prepared."""
+        self.check_reduced("prepare")
+        self.sync.release()
+        self.sync = sync
+        sync.track(range(len(self._registry.parameters.tensors)))
+
     # Backward passes
 
     def backward(
@@ -270,6 +277,7 @@ class StepController:
         self._check_may_step(parameters)
         self.chunks.leave_all()
         self.chunks.finish()
+        self.sync.before_step(prepared.number)
         if closure is None:
             self._check_gradients(prepared, parameters)
         for observer in self._observers:
@@ -346,7 +354,8 @@ class StepController:
         if self.loss_scale is None:
             return
         tensors = self._registry.parameters.tensors
-        finite = self.loss_scale.inspect([tensors[index] for index in reduction.dense | reduction.sparse])
+        reached = [tensors[index] for index in reduction.dense | reduction.sparse]
+        finite = self.loss_scale.inspect(reached, self.sync.holds_everywhere)
         if not (finite or self._registry.optimizers):
             raise AbreastError("float16 overflowed, and only a prepared optimizer can skip that; prepare it")
 

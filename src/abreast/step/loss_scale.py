@@ -1,9 +1,11 @@
 """The loss scale of float16 training."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from abreast import parts
 
 
 class LossScale:
@@ -11,7 +13,7 @@ class LossScale:
 
     That class leaves `.grad` scaled until the step. Here the strategy divides the scale out as it
     packs, so `.grad` is always the true gradient. An overflow on any worker reaches all of them in
-    the sum, so they agree without a message.
+    the sum, so they agree without a message, unless each holds only a part of it.
     """
 
     GROWTH_INTERVAL = 2000
@@ -22,11 +24,11 @@ class LossScale:
         self._overflowed: set[int] = set()  # ids of parameters
         self._verdict: bool | None = None  # whether this update overflowed, once it has gradients
 
-    def inspect(self, parameters: list[torch.Tensor]) -> bool:
+    def inspect(self, parameters: list[torch.Tensor], holds_everywhere: Callable[[bool], bool]) -> bool:
         """Whether gradients are finite as they arrive, before clipping can hide an overflow."""
-        gradients = [p.grad for p in parameters if p.grad is not None]
+        gradients = [parts.local(p.grad) for p in parameters if p.grad is not None]
         sums = [(g.coalesce().values() if g.is_sparse else g).sum(dtype=torch.float32) for g in gradients]
-        finite = not sums or bool(torch.stack(sums).sum().isfinite())
+        finite = holds_everywhere(not sums or bool(torch.stack(sums).sum().isfinite()))
         (self._overflowed.difference_update if finite else self._overflowed.update)(map(id, parameters))
         self._verdict = bool(self._verdict) or not finite
         return finite

@@ -111,6 +111,8 @@ class Metrics:
         """Before gradients go from one worker's loss to another's samples."""
         if self._topology.sequence.size > 1:
             raise AbreastError(f"{call} does not go with sequence_parallel; leave that at 1")
+        if self._topology.tensor_axis.size > 1:
+            raise AbreastError(f"{call} does not go with tensor_parallel; use shard_parameters in its place")
         if self.workers.inside_join:
             raise AbreastError(f'{call} does not go with join(); use tail="exact", which needs none')
         if self._loops.is_inside_micro_batches:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from abreast import parts
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.replicate import broadcast_tensors
 from abreast.errors import MismatchError
@@ -42,20 +43,21 @@ class Replicas:
         elif phase == 1 and (self._reductions == 1 or not self._group.transport.is_queued):
             self.check_weights(call)
         elif phase == 1:
-            self._earlier = Readback(_checksums(self._parameters.by_name()))
+            self._earlier = Readback(_checksums(_whole_ones(self._parameters.by_name())))
         elif phase == 1 + LAG and self._reductions > _PERIOD and self._group.transport.is_queued:
             earlier, self._earlier = self._earlier, None
             if not self._are_alike(call, [] if earlier is None else earlier.tolist()):
                 self.check_weights(call)
 
     def check_weights(self, call: Call) -> None:
-        if difference := self._compare(call, self._parameters.by_name()):
+        weights = self._parameters.by_name()
+        if difference := self._compare(call, _whole_ones(weights)) or self._compare_parts(call, weights):
             raise MismatchError(_weights_differ(*difference))
 
     def check_gradients(self, parameters: Sequence[torch.Tensor], optimizer: int) -> None:
         table = self._parameters
         gradients = {table.name_of(p): p.grad for p in parameters if p.grad is not None and p in table}
-        if difference := self._compare(Call(Op.GRADIENT_CHECK, number=optimizer), gradients):
+        if difference := self._compare(Call(Op.GRADIENT_CHECK, number=optimizer), _whole_ones(gradients)):
             name, first, second = difference
             raise MismatchError(
                 f"the gradient of {name} differs between workers {first} and {second}, so this step would "
@@ -67,7 +69,7 @@ class Replicas:
         """Workers need not close together, so each leaves its figures and reads those that come in time."""
         if self._group.size == 1 or not self._reductions or self._group.watch.failure is not None:
             return
-        weights = self._parameters.by_name()
+        weights = _whole_ones(self._parameters.by_name())
         everyone = self._group.leave_note("weights", _sizes(weights), _CLOSE_SECONDS)
         if difference := _first_difference(everyone):
             raise MismatchError(_weights_differ(*difference))
@@ -92,6 +94,28 @@ class Replicas:
         if difference is None and len(sizes) == group.size:
             broadcast_tensors(group, [tensor for tensor in own.values() if not tensor.is_sparse], 0)
         return difference
+
+    def _compare_parts(self, call: Call, tensors: Mapping[str, torch.Tensor]) -> tuple[str, int, int] | None:
+        """Of sharded tensors, among the workers that hold the same part."""
+        group = self._group
+        copied = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if parts.is_sharded(tensor) and not parts.is_holder(tensor, group.size - 1)
+        }
+        if not copied:
+            return None
+        sizes = _sizes({name: parts.local(tensor) for name, tensor in copied.items()})
+        own = {(name, repr(parts.own_box(tensor))): sizes[name] for name, tensor in copied.items()}
+        by_part: dict[tuple[str, str], dict[int, Sizes]] = {}
+        for rank, others in group.all_gather_object(call, own).items():
+            for (name, box), size in others.items():
+                by_part.setdefault((name, box), {})[rank] = {name: size}
+        return next(filter(None, map(_first_difference, by_part.values())), None)
+
+
+def _whole_ones(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not parts.is_sharded(tensor)}
 
 
 def _weights_differ(name: str, first: int, second: int) -> str:

@@ -3,6 +3,7 @@
 from abreast.sync.bitwise import BitwiseSync
 from abreast.sync.ddp import CommHookSync, DdpSync
 from abreast.sync.replicated import ReplicatedSync
+from abreast.sync.sharded import ShardedSync
 from abreast.sync.strategy import BackwardOwner, BackwardPlan, GradientSync, Leaf, Objection, Reduction
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "Objection",
     "Reduction",
     "ReplicatedSync",
+    "ShardedSync",
 ]

@@ -2,7 +2,7 @@
 
 import abc
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -29,9 +29,11 @@ class HookedSync(GradientSync):
         self._running: RunningBackward | None = None
 
     def track(self, indices: Iterable[int]) -> None:
-        """Parameters are taken over from any earlier strategy. Frozen ones, as a teacher's, are shared."""
         self.check_usable()
-        new = {index: self._tensors[index] for index in indices}
+        self._take_over({index: self._tensors[index] for index in indices})
+
+    def _take_over(self, new: Mapping[int, torch.Tensor]) -> None:
+        """From any earlier strategy. Frozen parameters, as a teacher's, are shared."""
         for parameter in new.values():
             if parameter.requires_grad:
                 for earlier in hooks.listeners(parameter):

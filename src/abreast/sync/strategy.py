@@ -111,6 +111,13 @@ class GradientSync(abc.ABC):
     def release(self) -> None:
         """Let go of the parameters, for good. It must not block."""
 
+    def before_step(self, optimizer: int) -> None:  # noqa: B027
+        """The optimizer of this number is about to change the weights."""
+
+    def holds_everywhere(self, fact: bool) -> bool:
+        """Of a fact about this worker's reduced gradients. Where those are whole, all workers agree on it."""
+        return fact
+
     @property
     def unread_weights(self) -> Unread | None:
         """How it takes a plan's weight and factor as tensors, or None if it needs numbers."""

@@ -1,0 +1,142 @@
+"""What we need of FSDP2 and `DTensor` beyond their public interface. Importing it takes half a second."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+Slot = tuple[torch.nn.Module, str]
+
+_ITEM = torch.ops.aten._local_scalar_dense.default
+_HOOK_MAKERS = ("torch.distributed.", "abreast.sharding.")
+
+
+class Member(NamedTuple):
+    """One parameter of a unit."""
+
+    sharded: torch.Tensor  # what modules hold between calls, and optimizers update
+    gathered: torch.Tensor  # what they hold during a call, and autograd sees
+    axis: int
+
+
+class State:
+    """Of one call of `fully_shard`."""
+
+    def __init__(self, module: FSDPModule) -> None:
+        self._state: Any = module._get_fsdp_state()
+        group = self._state._fsdp_param_group
+        self._parameters: list[Any] = [] if group is None else group.fsdp_params
+        self._group: Any = group
+
+    @property
+    def identity(self) -> int:
+        """Several modules may have been sharded together."""
+        return id(self._state)
+
+    @property
+    def mesh(self) -> DeviceMesh | None:
+        """None if it has no parameters."""
+        return None if self._group is None else self._group.mesh_info.mesh
+
+    @property
+    def unusual_option(self) -> str | None:
+        """The name of one under which its parts are not simply this worker's shards, on the device."""
+        after = None if self._group is None else self._group.post_forward_mesh_info
+        if after is not None and after is not self._group.mesh_info and after.mesh != self.mesh:
+            return "a number for reshard_after_forward"
+        return "CPU offloading" if any(own.offload_to_cpu for own in self._parameters) else None
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self._state._training_state.name == "FORWARD"
+
+    def make_root(self) -> None:
+        """Otherwise the first unit to be called would take itself for the root."""
+        self._state._lazy_init()
+
+    def members(self) -> list[Member]:
+        """It must have been unsharded once."""
+        return [Member(p.sharded_param, p.unsharded_param, p.fsdp_placement.dim) for p in self._parameters]
+
+    def parts_to_send(self) -> list[torch.Tensor]:
+        """What this worker would put into an all-gather, whether or not it is unsharded at the moment."""
+        return [p._sharded_param_data.to(p.param_dtype or p.orig_dtype) for p in self._parameters]
+
+    def begin_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._state._pre_forward(module, args, kwargs)
+
+    def end_forward(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
+        return self._state._post_forward(module, args, output)
+
+
+class WholeItems:
+    """Until all are released, `item()` of a sharded sum or norm is the whole value, not a worker's part."""
+
+    _open: ClassVar["weakref.WeakSet[WholeItems]"] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self._open.add(self)
+        DTensor._op_dispatcher._custom_op_handlers[_ITEM] = _whole_item
+
+    def release(self) -> None:
+        self._open.discard(self)
+        if not self._open:
+            DTensor._op_dispatcher._custom_op_handlers.pop(_ITEM, None)
+
+
+def _whole_item(op_call: object, args: Any, kwargs: object) -> object:
+    with torch.no_grad():
+        return args[0].full_tensor().item()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def data_identity(tensor: torch.Tensor) -> int:
+    """It changes with `tensor.data = ...`, which does nothing else to a `DTensor`."""
+    return tensor.untyped_storage()._cdata
+
+
+def parameters_by_slot(model: torch.nn.Module) -> dict[Slot, torch.nn.Parameter]:
+    """A tied parameter comes once for each of its places."""
+    return {
+        (module, name): parameter
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
+
+
+@contextlib.contextmanager
+def as_plain_module(module: torch.nn.Module) -> Iterator[None]:
+    """Without the class, state and hooks that sharding has given it. The caller swaps its parameters."""
+    attributes = vars(module)
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
+    kept = {name: attributes[name] for name in tables}
+    kept |= {name: attributes.pop(name) for name in list(attributes) if name.startswith("__composable_api")}
+    for name in tables:
+        attributes[name] = type(kept[name])(
+            item for item in kept[name].items() if not _is_of_sharding(item[1])
+        )
+    kind = type(module)
+    if isinstance(module, FSDPModule):
+        module.__class__ = kind.__bases__[1]
+    try:
+        yield
+    finally:
+        module.__class__ = kind
+        attributes.update(kept)
+
+
+def _is_of_sharding(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith(_HOOK_MAKERS)

@@ -1,0 +1,94 @@
+"""Choosing the modules whose parameters are gathered together."""
+
+import collections
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from abreast._torch import fsdp
+
+Units = dict[nn.Module, list[nn.Parameter]]
+
+_HOLDERS = (nn.ModuleList, nn.ModuleDict)
+_PARAMETER_HOLDERS = (nn.ParameterList, nn.ParameterDict)
+
+
+def roots_of(model: nn.Module) -> list[nn.Module]:
+    """The model, or its parts if it is a mere container."""
+    if type(model) in _PARAMETER_HOLDERS or isinstance(model, torch.jit.ScriptModule):
+        return []
+    if isinstance(model, _HOLDERS) and _has_no_forward(model):
+        return list(dict.fromkeys(root for part in model.children() for root in roots_of(part)))
+    return [model]
+
+
+def find_units(model: nn.Module) -> Units:
+    """Each root, and then its repeated blocks, with the parameters that each has to itself.
+
+    A parameter that is tied across blocks goes to their root, and one that is tied across roots to none.
+    """
+    units: Units = {}
+    holders: dict[nn.Parameter, list[tuple[nn.Module, nn.Module]]] = collections.defaultdict(list)
+    for root in roots_of(model):
+        blocks = list(dict.fromkeys(_blocks_in(root)))
+        units |= {unit: [] for unit in (root, *blocks)}
+        for unit in blocks:
+            for parameter in unit.parameters():
+                holders[parameter].append((unit, root))
+        for module in modules_outside(root, set(blocks)):
+            for parameter in module.parameters(recurse=False):
+                holders[parameter].append((root, root))
+    for parameter, places in holders.items():
+        owners, roots = (set(column) for column in zip(*places, strict=True))
+        if len(roots) == 1:
+            units[owners.pop() if len(owners) == 1 else roots.pop()].append(parameter)
+    return units
+
+
+def modules_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    yield module
+    for child in module.children():
+        if child not in blocks:
+            yield from modules_outside(child, blocks)
+
+
+def shardable(unit: nn.Module, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Those that FSDP takes. It wants one type for all that train, which is then the commonest."""
+    sparse = {
+        p
+        for (module, _), p in fsdp.parameters_by_slot(unit).items()
+        if getattr(module, "sparse", None) is True
+    }
+    fit = [
+        p for p in parameters if p.ndim and p.is_floating_point() and p.is_contiguous() and p not in sparse
+    ]
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    for parameter in fit:
+        sizes[parameter.dtype] += parameter.numel() * parameter.requires_grad
+    return [p for p in fit if not p.requires_grad or p.dtype == sizes.most_common(1)[0][0]]
+
+
+def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that stand in a list or sequence, and have others of their class beside them."""
+    kinds = collections.Counter(type(child) for child in module.children())
+    is_list = isinstance(module, (nn.Sequential, *_HOLDERS))
+    for child in module.children():
+        if isinstance(child, torch.jit.ScriptModule) or next(child.parameters(), None) is None:
+            continue
+        is_repeated = kinds[type(child)] > 1 or isinstance(module, nn.ModuleList)
+        if is_list and is_repeated and not _has_no_forward(child) and not _is_stage(child):
+            yield child
+        else:
+            yield from _blocks_in(child)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    """A sequence of blocks, as a ResNet has, is better cut into those."""
+    return isinstance(module, nn.Sequential) and len(module) > 1 and len(set(map(type, module))) == 1
+
+
+def _has_no_forward(module: nn.Module) -> bool:
+    return (type(module).forward is nn.Module.forward and "forward" not in vars(module)) or isinstance(
+        module, _PARAMETER_HOLDERS
+    )

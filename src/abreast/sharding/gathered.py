@@ -1,0 +1,48 @@
+"""Seeing a sharded model whole."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from abreast import parts
+from abreast._torch import fsdp
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.assembly import assemble
+from abreast.comm.replicate import broadcast_tensors
+from abreast.errors import AbreastError
+
+
+@contextlib.contextmanager
+def gathered(workers: WorkerGroup, model: torch.nn.Module) -> Iterator[None]:
+    """In here it is a plain module. Worker 0's edits are kept, unless the block raises."""
+    workers.barrier(Call(Op.GATHERED))
+    slots = {slot: p for slot, p in fsdp.parameters_by_slot(model).items() if parts.is_sharded(p)}
+    wholes = {p: _whole(workers, p) for p in dict.fromkeys(slots.values())}
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.enter_context(fsdp.as_plain_module(module))
+        for (module, name), parameter in slots.items():
+            undo.callback(setattr, module, name, parameter)
+            setattr(module, name, wholes[parameter])
+        yield
+        edited = {parameter: getattr(module, name) for (module, name), parameter in slots.items()}
+    workers.barrier(Call(Op.GATHERED, "its end"))
+    with workers.fail_together(Call(Op.GATHERED, "checking edits")):
+        if any(whole.shape != parameter.shape for parameter, whole in edited.items()):
+            raise AbreastError("a parameter has changed its shape inside gathered; do that before prepare")
+    for parameter, whole in edited.items():
+        values = whole.detach().to(parameter.device, parameter.dtype)
+        broadcast_tensors(workers, [values], 0)
+        parts.local(parameter).data.copy_(values[parts.own_box(parameter)])
+        parameter.requires_grad_(whole.requires_grad)
+
+
+def _whole(workers: WorkerGroup, parameter: torch.Tensor) -> torch.nn.Parameter:
+    whole = torch.nn.Parameter(assemble(workers, parameter))
+    whole.register_post_accumulate_grad_hook(_refuse_gradient)
+    return whole.requires_grad_(parameter.requires_grad)  # type: ignore[return-value]
+
+
+def _refuse_gradient(parameter: torch.Tensor) -> None:
+    raise AbreastError("a gradient of what run.gathered shows would be lost; train outside it")

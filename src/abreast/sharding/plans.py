@@ -1,0 +1,126 @@
+"""Reading and checking a plan for tensor parallelism."""
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from abreast import _torch
+from abreast._torch import fsdp
+
+Style = ColwiseParallel | RowwiseParallel
+
+_SEES_A_PART = "replicated_with_grad_allreduce"
+_STYLES: dict[str, Callable[[], Style]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": functools.partial(ColwiseParallel, output_layouts=Replicate()),
+    "rowwise_split_input": functools.partial(RowwiseParallel, input_layouts=Replicate()),
+    "embedding_rowwise": functools.partial(RowwiseParallel, input_layouts=Replicate()),
+}
+_HEADS = ("num_attention_heads", "num_key_value_heads")
+
+
+class Plan(NamedTuple):
+    styles: dict[nn.Module, Style]
+    see_a_part: set[nn.Parameter]  # whole on every worker, but each has only a part of their gradient
+
+
+def read_plan(model: nn.Module, size: int) -> Plan:
+    """From the `tp_plan` of the model, or of its outermost parts that have one."""
+    plan, owners = Plan({}, set()), list(_modules_with_plans(model))
+    if any(isinstance(module, _torch.BatchNorm) for module in model.modules()):
+        raise ValueError("tensor_parallel does not go with BatchNorm; use shard_parameters in its place")
+    places = collections.Counter(fsdp.parameters_by_slot(model).values())
+    for owner in owners:
+        _check_heads(owner, size)
+        for name, module, given in _entries(owner):
+            if given == _SEES_A_PART:
+                plan.see_a_part.update(module.parameters())
+                continue
+            style = _style_of(name, given)
+            objection = _objection(module, style, size, any(places[p] > 1 for p in module.parameters()))
+            if objection is None:
+                plan.styles[module] = style
+            elif not _has_whole_ends(style):  # such a layer, as a tied head, may as well stay whole
+                raise ValueError(f"tensor_parallel={size} cannot split {name}, {objection}")
+    if not plan.styles and not (owners and all(owner.tp_plan == {} for owner in owners)):
+        raise ValueError(
+            f"tensor_parallel={size} needs a plan that splits a layer, and this {type(model).__name__} has "
+            'none; give it one such as model.tp_plan = {"blocks.*.up": "colwise", "blocks.*.down": '
+            '"rowwise"}, or use shard_parameters'
+        )
+    return plan
+
+
+def _modules_with_plans(module: nn.Module) -> Iterator[nn.Module]:
+    """To transformers, an empty plan means that it has none."""
+    plan = vars(module).get("tp_plan", getattr(module, "tp_plan", None) or None)
+    if plan is not None:
+        yield module
+    else:
+        for child in module.children():
+            yield from _modules_with_plans(child)
+
+
+def _entries(owner: nn.Module) -> Iterator[tuple[str, nn.Module, object]]:
+    plan = owner.tp_plan
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"tp_plan is a {type(plan).__name__}; give a dict from module names to styles")
+    modules = {name.replace("_orig_mod.", ""): module for name, module in owner.named_modules()}
+    for pattern, given in plan.items():
+        if given != _SEES_A_PART:
+            _style_of(pattern, given)
+        expression = re.compile("[^.]*".join(map(re.escape, pattern.split("*"))))
+        found = [name for name in modules if expression.fullmatch(name)]
+        if not found and not hasattr(
+            owner, "config_class"
+        ):  # transformers lists layers that only some sizes have
+            raise ValueError(
+                f"tp_plan names {pattern!r}, which matches no module; use names of named_modules()"
+            )
+        yield from ((name, modules[name], given) for name in found)
+
+
+def _style_of(name: str, given: object) -> Style:
+    if isinstance(given, str) and given in _STYLES:
+        return _STYLES[given]()
+    if isinstance(given, (ColwiseParallel, RowwiseParallel)):
+        return given
+    raise ValueError(
+        f"the style {given!r} of {name} in tp_plan is not known; use one of "
+        f"{', '.join([*_STYLES, _SEES_A_PART])}, or shard_parameters in place of tensor_parallel"
+    )
+
+
+def _check_heads(owner: nn.Module, size: int) -> None:
+    for module in owner.modules():
+        for name in _HEADS:
+            heads = getattr(getattr(module, "config", None), name, None)
+            if isinstance(heads, int) and heads % size:
+                raise ValueError(
+                    f"tensor_parallel={size} does not divide {name}={heads}; choose a divisor of it"
+                )
+
+
+def _objection(module: nn.Module, style: Style, size: int, is_tied: bool) -> str | None:
+    if not isinstance(module, (nn.Linear, nn.Embedding)):
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return f"which is a {kind}; only Linear and Embedding can be split"
+    if is_tied:
+        return "whose weight is tied to another; leave it out of tp_plan"
+    if isinstance(module, nn.Embedding) and (
+        module.padding_idx is not None or module.sparse or module.max_norm
+    ):
+        return "which has padding_idx, sparse or max_norm; leave it out of tp_plan"
+    width = module.weight.shape[isinstance(style, ColwiseParallel) != isinstance(module, nn.Linear)]
+    return f"whose width is {width}; choose a divisor of that" if width % size else None
+
+
+def _has_whole_ends(style: Style) -> bool:
+    return all(layout.is_replicate() for layout in (*style.input_layouts, *style.output_layouts))
