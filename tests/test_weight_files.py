@@ -47,6 +47,10 @@ def write(file, tensors):
     return file
 
 
+def weights_in(folder):
+    return safetensors.torch.load_file(folder / "model.safetensors")
+
+
 def assert_holds(model, expected):
     assert_pieces_of([pieces(model.state_dict())], expected, 0)
 
@@ -63,7 +67,7 @@ def test_plain_modules_load_from_another_dtype_and_export(tmp_path, layout, left
             run.load_weights(model, write(tmp_path / "weights.safetensors", saved))
             assert_holds(model, expected)
             run.export(model, tmp_path / "export")
-            assert_close(safetensors.torch.load_file(tmp_path / "export/model.safetensors"), expected, 0)
+            assert_close(weights_in(tmp_path / "export"), expected, 0)
             plain, x = Net(seed=1).bfloat16().double(), torch.ones(1, 5)
             with torch.no_grad():
                 assert_close(model(x.to(run.device)), plain(x))
@@ -101,7 +105,7 @@ def test_transformers_folder_loads_and_the_export_gives_the_same_logits(tmp_path
             assert again.config.architectures == [type(original).__name__]
             assert again.generation_config.max_new_tokens == 7
             names = json.loads((tmp_path / "indexed/model.safetensors.index.json").read_text())["weight_map"]
-            assert safetensors.torch.load_file(tmp_path / "export/model.safetensors").keys() == names.keys()
+            assert weights_in(tmp_path / "export").keys() == names.keys()
 
     call(LAYOUTS[layout][0], work)
 
@@ -120,6 +124,18 @@ def test_prefix_of_the_base_model_is_added_or_dropped(tmp_path):
             run.load_weights(base, write(tmp_path / "prefixed", original.state_dict()))
         assert len(caught) == 1
         assert_holds(base, bare)
+
+
+@on(3)
+def test_conversions_hold_for_a_class_that_sharding_has_replaced(tmp_path):
+    original = language_model("mixtral").model
+    if rank() == 0:
+        original.save_pretrained(tmp_path / "theirs")
+    with abreast.Run(shard_parameters=True) as run:
+        model = empty(run, AutoModel.from_config, original.config)
+        run.load_weights(model, tmp_path / "theirs")
+        run.export(model, tmp_path / "ours")
+    assert_close(weights_in(tmp_path / "ours"), weights_in(tmp_path / "theirs"), 0)
 
 
 @on(3)
@@ -142,11 +158,8 @@ def test_conversions_that_split_and_transpose(tmp_path):
             run.load_weights(model, tmp_path / "theirs")
             assert_holds(model, original.state_dict())
             run.export(model, tmp_path / "ours")
-    ours, theirs = (
-        safetensors.torch.load_file(tmp_path / f"{n}/model.safetensors") for n in ("ours", "theirs")
-    )
-    assert "model.layers.0.mlp.both.weight" in ours
-    assert_close(ours, theirs, 0)
+    assert "model.layers.0.mlp.both.weight" in weights_in(tmp_path / "ours")
+    assert_close(weights_in(tmp_path / "ours"), weights_in(tmp_path / "theirs"), 0)
 
 
 @on(3)
@@ -193,7 +206,7 @@ def test_missing_expert_is_an_error(tmp_path, lost, message):
     if rank() == 0:
         language_model("mixtral").save_pretrained(tmp_path)
     everyone(None)
-    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    saved = weights_in(tmp_path)
     for name in lost:
         del saved[f"model.layers.1.block_sparse_moe.experts.4.{name}.weight"]
     with abreast.Run(shard_parameters=True) as run, pytest.raises(abreast.AbreastError, match=message):
@@ -263,7 +276,7 @@ def test_compiled_blocks_keep_their_plain_names(tmp_path):
     model = nn.Sequential(torch.compile(nn.Linear(2, 3), backend="eager"))
     with abreast.Run() as run:
         run.export(run.prepare(model), tmp_path)
-        assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() == {"0.weight", "0.bias"}
+        assert weights_in(tmp_path).keys() == {"0.weight", "0.bias"}
         run.load_weights(model, tmp_path)
 
 

@@ -58,7 +58,7 @@ def _weights_of(model: torch.nn.Module) -> Weights:
 
 def _converted(groups: list[Group], wholes: Iterator[Weights]) -> Iterator[torch.Tensor]:
     for group in groups:
-        yield from group.convert(next(wholes))
+        yield from group.convert(next(wholes)).values()
 
 
 def _move_out(partial: Path) -> None:

@@ -4,11 +4,12 @@ These functions take any module, and change nothing for one that is no transform
 """
 
 import collections
+import contextlib
 import copy
 import functools
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
@@ -32,7 +33,7 @@ class Group(NamedTuple):
 
     in_model: Weights
     in_file: Weights  # on the meta device
-    convert: Callable[[Weights], list[torch.Tensor]]  # from the first, whole, to the values of the second
+    convert: Callable[[Weights], Weights]  # from the first, whole, to the second
 
 
 def plain_name(key: str) -> str:
@@ -49,7 +50,8 @@ def under_model_names(
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    transforms = get_model_conversion_mapping(model)
+    with _own_classes(model):
+        transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     known = (model.base_model_prefix, dict.fromkeys(names, True))
@@ -82,11 +84,12 @@ def without_harmless(
 def groups_for_file(model: torch.nn.Module, weights: Weights) -> list[Group]:
     """As `save_pretrained` stores them: experts one by one, and weights that loading will tie once."""
     if not _is_pretrained(model):
-        return [Group({name: t}, {name: _outline(t)}, _unchanged) for name, t in weights.items()]
+        return [Group({name: t}, {name: _outline(t)}, dict) for name, t in weights.items()]
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    transforms = reversed(get_model_conversion_mapping(model))
+    with _own_classes(model):
+        transforms = reversed(get_model_conversion_mapping(model))
     converters = [
         each.reverse_transform() for each in transforms if isinstance(each, loading.WeightConverter)
     ]
@@ -96,12 +99,12 @@ def groups_for_file(model: torch.nn.Module, weights: Weights) -> list[Group]:
         if weights.get(tied_to.get(name)) is not tensor:
             together[loading.apply_converters(name, converters)[0]][name] = tensor
 
-    def convert(wholes: Weights) -> list[torch.Tensor]:
-        return list(loading.revert_weight_conversion(model, wholes).values())
+    def convert(tensors: Weights) -> Weights:
+        with _own_classes(model):
+            return dict(loading.revert_weight_conversion(model, tensors))
 
     return [
-        Group(own, loading.revert_weight_conversion(model, {n: _outline(t) for n, t in own.items()}), convert)
-        for own in together.values()
+        Group(own, convert({n: _outline(t) for n, t in own.items()}), convert) for own in together.values()
     ]
 
 
@@ -112,14 +115,27 @@ def write_configuration(model: torch.nn.Module, folder: Path) -> None:
 
     config = copy.deepcopy(model.config)
     config.dtype = model.dtype
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    if model.is_remote_code():
-        # `fully_shard` gives the model a subclass, which is not in the file that has the model's code.
-        kind = next(each for each in type(model).__mro__ if each.__name__ == config.architectures[0])
-        custom_object_save(object.__new__(kind), folder, config=config)
-    config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+    with _own_classes(model):
+        config.architectures = [type(model).__name__]
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _own_classes(model: torch.nn.Module) -> Iterator[None]:
+    """transformers goes by the name and module of a class, and `fully_shard` gives models new ones."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    classes = {m: type(m) for m in model.modules() if fsdp and fsdp.FSDPModule in type(m).__bases__}
+    try:
+        for module, sharded in classes.items():
+            module.__class__ = sharded.__bases__[-1]
+        yield
+    finally:
+        for module, sharded in classes.items():
+            module.__class__ = sharded
 
 
 class _Computed(Stored):
@@ -172,7 +188,3 @@ def _is_pretrained(model: torch.nn.Module) -> "TypeGuard[PreTrainedModel]":
 
 def _outline(tensor: torch.Tensor | Stored) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _unchanged(wholes: Weights) -> list[torch.Tensor]:
-    return list(wholes.values())
