@@ -29,8 +29,8 @@ def work(workload, name, steps):
     return held, torch.accelerator.max_memory_allocated() / 1e6 if run.device.type != "cpu" else 0
 
 
-def peak_memory(function, *arguments):
-    """The mean peak in MB of two new workers that run the function, and worker 0's result."""
+def peak_memory(function, *arguments, num_workers=2):
+    """The mean peak in MB of new workers that run the function, and worker 0's result."""
     peaks, done = {}, threading.Event()
 
     def sample():
@@ -44,11 +44,11 @@ def peak_memory(function, *arguments):
 
     (sampler := threading.Thread(target=sample)).start()
     try:
-        result = abreast.launch(function, arguments, num_workers=2)[0]
+        result = abreast.launch(function, arguments, num_workers=num_workers)[0]
     finally:
         done.set()
         sampler.join()
-    return statistics.mean(sorted(peaks.values())[-2:]), result
+    return statistics.mean(sorted(peaks.values())[-num_workers:]), result
 
 
 def measure(*arguments):

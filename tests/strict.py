@@ -118,7 +118,8 @@ class Work(dist.Work):
         self.ended = threading.Event()
         with torch._C.DisableTorchFunction():  # noqa: SLF001
             assert all(tensor.is_contiguous() for tensor in tensors), f"{description} got a strided tensor"
-            self.copies = [tensor.detach().clone() for tensor in tensors]
+            with torch.inference_mode(False):  # the device's thread writes to them
+                self.copies = [tensor.detach().clone() for tensor in tensors]
             self._results = list(zip(tensors, self.copies, strict=True))[outputs:]
             for tensor, _ in self._results:
                 ctypes.memset(tensor.data_ptr(), 0xFF, tensor.nbytes)  # NaN, in every floating type
@@ -151,6 +152,12 @@ class Communicator(dist.ProcessGroup):
 
     def getBackendName(self):
         return "strict"
+
+    def setGroupName(self, name):
+        self.given_name = name
+
+    def getGroupName(self):
+        return self.given_name
 
     def allreduce(self, tensors, opts=None):
         (tensor,) = tensors
