@@ -43,6 +43,8 @@ bench-all: .venv/.developing
 	$(BIN)/python benchmarks/sequence.py --memory
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/chunks.py
 	$(BIN)/python benchmarks/chunks.py --memory
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/sharded.py
+	$(BIN)/python benchmarks/sharded.py --memory
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/abreast launch --cpu -n 4 benchmarks/control.py
 	$(BIN)/abreast launch --cpu -n 16 benchmarks/control.py

@@ -180,6 +180,14 @@ class Communicator(dist.ProcessGroup):
         device.staged_bytes = max(device.staged_bytes, inputs[0].nbytes * self.size())
         return device.launch(self, f"allgather of {inputs[0].nbytes} bytes", [*inputs, *outputs[0]], 1, run)
 
+    def all_gather_single_coalesced(self, outputs, inputs, opts=None):
+        """`DTensor.full_tensor` calls it, and can wait only for torch's own backends."""
+        work = self.allgather([list(outputs[0].view(self.size(), *inputs[0].shape))], inputs)
+        work.wait()
+        return work
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
     def alltoall_base(self, received, sent, *arguments):
         def run(own, result):
             return self.gloo.alltoall_base(result, own, *arguments)

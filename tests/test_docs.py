@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from common import ROOT, assert_close, device, everyone, mlp, samples, snapshot
+from common import ROOT, assert_close, device, everyone, mlp, rank, samples, snapshot
+from layouts import whole
 from pool import call
+from safetensors.torch import save_file
 from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
@@ -59,7 +61,7 @@ def plain(epochs=1, *, loss=classifying, batch_size=12, clip=None, schedule=Fals
                 optimizer.zero_grad()
                 if schedule:
                     scheduler.step()
-        assert_close(snapshot(getattr(names["model"], "module", names["model"])), snapshot(model), tolerance)
+        assert_close(whole(getattr(names["model"], "module", names["model"])), whole(model), tolerance)
 
     return check
 
@@ -142,6 +144,9 @@ CHECKS = {
     "data-0": plain(batch_size=24, schedule=True),
     "data-1": scores_every_sample_once,
     "data-2": has_the_plain_accuracy,
+    "large-models-0": plain(clip=1.0),
+    "large-models-1": plain(0),
+    "large-models-2": plain(),
     "launching-0": asserts_for_itself,
     "launching-1": makes_the_cache,
     "moving-0": plain(),
@@ -155,9 +160,12 @@ CHECKS = {
 
 def execute(name, code, folder):
     names = {"abreast": abreast, "torch": torch, "F": F, "DataLoader": DataLoader, "Path": Path}
-    names |= given() | {"device": device()}
+    names |= given() | {"device": device(), "make_model": lambda: mlp(seed=1)}
     torch.manual_seed(0)
     with contextlib.chdir(folder):
+        if '"pretrained"' in code and rank() == 0:
+            Path("pretrained").mkdir()
+            save_file(mlp().state_dict(), "pretrained/model.safetensors")
         exec(code, names)
         CHECKS[name](names)
     if "run" in names:

@@ -64,6 +64,7 @@ def test_distilgpt2_gives_the_same_loss_split_and_whole():
         ["train_gpt.py"],
         ["train_gpt.py", "--dropout=0.1", "--bitwise"],
         ["classify_digits.py"],
+        ["finetune_sharded.py", "--length=16"],
         ["finetune_long.py", "--sequence-parallel=2", "--length=64"],
         ["finetune_pairs.py", "--pairs", EXAMPLES / "pairs.csv"],
     ],
@@ -132,6 +133,18 @@ def test_pairs_train_alike_on_1_and_3_workers(tmp_path):
     alone, together = (losses(call(workers, output_of, *arguments)[0]) for workers in (1, 3))
     assert together == pytest.approx(alone, abs=2e-4) and alone[-1] < alone[0] / 2
     assert AutoModel.from_pretrained(tmp_path).config.hidden_size == 384
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_smollm_trains_alike_whole_and_sharded_and_is_exported(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    arguments = ["finetune_sharded.py", "--steps", 2, "--length", 16, "--output", tmp_path]
+    alone, sharded = (call(workers, output_of, *arguments)[0] for workers in (1, 3))
+    assert len(losses(alone)) == 2 and losses(sharded) == pytest.approx(losses(alone), abs=2e-3)
+    assert sharded.partition("\n\n")[2] == alone.partition("\n\n")[2] != ""
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.num_hidden_layers == 30
 
 
 @pytest.mark.parametrize("row", ["a,b,c", "a", ",b", "a;b"])

@@ -61,7 +61,6 @@ def test_transformers_models_that_cannot_be_split():
         for model, message in [
             (causal_model("llama", num_key_value_heads=1), "num_key_value_heads=1"),
             (causal_model("llama", intermediate_size=9), "whose width is 9"),
-            (causal_model("mixtral"), "is not known"),
             (causal_model("gpt2"), "needs a plan"),
         ]:
             with pytest.raises(ValueError, match=message):

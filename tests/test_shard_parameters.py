@@ -153,7 +153,7 @@ def test_transformers(workers, options, family):
 
 @layouts((3, SHARDED))
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_transformers_with_no_plan_that_we_take(workers, options, family):
+def test_gpt2_and_a_mixture_of_experts(workers, options, family):
     check(workers, functools.partial(causal_loop, family=family, splits=False), options, 1e-5)
 
 
@@ -172,6 +172,7 @@ def generate_unevenly(options):
         run.backward(model(prompt, labels=prompt).loss)
         if run.data_rank == 0:  # the others serve this from `close`
             assert_close(model.model(prompt)[0], plain.model(prompt)[0], 1e-5)
+            assert model.generate(prompt, **settings).tolist() == plain.generate(prompt, **settings).tolist()
 
 
 @layouts((3, SHARDED), (3, SHARDED | {"transport": "torch"}, slow), (4, SPLIT | SHARDED))

@@ -94,6 +94,12 @@ def _whole_item(op_call: object, args: Any, kwargs: object) -> object:
         return args[0].full_tensor().item()
 
 
+def remove_marks(model: torch.nn.Module) -> None:
+    """transformers keeps marked modules in lockstep, with collectives of its own that we could not serve."""
+    for module in model.modules():
+        vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -182,6 +182,7 @@ class ShardedModels:
         from abreast.sharding.units import Unit
 
         self._whole_items = self._whole_items or fsdp.WholeItems()
+        fsdp.remove_marks(model)
         modules, inside_a_root = _units_in(model), set[torch.nn.Module]()
         for name, module in modules.items():  # the outer ones come first
             state, is_root = fsdp.State(module), module not in inside_a_root
