@@ -2,10 +2,14 @@
 
 abreast launch -n 2 benchmarks/sharded.py
 python benchmarks/sharded.py --memory
+
+The timed contenders share a process, and so the allocator's threshold that sharding sets on the CPU.
+For the one that glibc would come to, set MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=67108864.
 """
 
 import argparse
 import tempfile
+import warnings
 from pathlib import Path
 
 import psutil
@@ -20,6 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import Transformer
 
 import abreast
+
+warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # of changes in place, which we do not make
 
 VOCABULARY = 8192
 NAMES = ["DDP tuned", "FSDP2", "Abreast", "Abreast torch"]

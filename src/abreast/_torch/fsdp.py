@@ -55,12 +55,25 @@ class State:
     def is_in_forward(self) -> bool:
         return self._state._training_state.name == "FORWARD"
 
+    @property
+    def is_gathering(self) -> bool:
+        """Whether an all-gather's buffer has yet to be copied into the parameters."""
+        return self._group._all_gather_result is not None
+
     def make_root(self) -> None:
         """Otherwise the first unit to be called would take itself for the root."""
         self._state._lazy_init()
 
-    def members(self) -> list[Member]:
-        """It must have been unsharded once."""
+    def make_members(self) -> list[Member]:
+        """FSDP would make autograd's parameters in the first forward, which may be under `inference_mode`."""
+        for own in self._parameters:
+            if not own.all_gather_outputs:
+                inputs, size = own.all_gather_inputs, own.mesh_info.shard_mesh_size
+                own.init_all_gather_outputs(
+                    [t.numel() for t in inputs], [t.dtype for t in inputs], size, own.device
+                )
+                own.init_unsharded_param()
+                own.free_unsharded_param()
         return [Member(p.sharded_param, p.unsharded_param, p.fsdp_placement.dim) for p in self._parameters]
 
     def parts_to_send(self) -> list[torch.Tensor]:

@@ -13,11 +13,33 @@ from abreast.errors import AbreastError, MismatchError
 from abreast.nested import map_tensors, tensors_in
 from abreast.sharding.requests import Requests, Stage
 
+_MAX_KEPT_BYTES = 32 << 20
+
+
+class GatherBuffer:
+    """Host memory that one unit after another gathers into, since new pages cost more than the copying."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._user: fsdp.State | None = None
+
+    def lend(self, user: fsdp.State, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        num_bytes = numel * dtype.itemsize
+        if num_bytes > _MAX_KEPT_BYTES or (self._user is not None and self._user.is_gathering):
+            return torch.empty(numel, dtype=dtype, device="cpu")
+        if len(self._memory) < num_bytes:
+            with torch.inference_mode(False):
+                self._memory = self._memory.new_empty(num_bytes)
+        self._user = user
+        return self._memory[:num_bytes].view(dtype)
+
 
 class Unit:
     """To FSDP it is a custom all-gather. Making it communicates."""
 
-    def __init__(self, module: Any, name: str, topology: Topology, axis: Axis, requests: Requests) -> None:
+    def __init__(
+        self, module: Any, name: str, topology: Topology, axis: Axis, requests: Requests, buffer: GatherBuffer
+    ) -> None:
         self.module: Any = module
         self._name = name
         self._state = fsdp.State(module)
@@ -25,17 +47,16 @@ class Unit:
         self._group = topology.along(axis)
         self._neighbours = set(axis.row_of(self._rank))
         self._requests = requests
+        self._buffer = buffer
         self._number = requests.add(self)
         self._wanted: torch.Tensor | None = None  # FSDP's buffer, while this worker asks
         self._caller: torch.nn.Module | None = None  # the part of it that was called from outside
-        self.members: list[fsdp.Member] = []
 
         module.set_custom_all_gather(self)
         if not self._group.transport.is_queued:  # on the host, gathering ahead would only take memory
             module.set_modules_to_backward_prefetch([module])
-        module.unshard()  # autograd's parameters come into being here, and must not under inference_mode
-        self.members = self._state.members()
         module.reshard()
+        self.members = self._state.make_members()
         self._identities = [fsdp.data_identity(member.sharded) for member in self.members]
         self.module.register_forward_pre_hook(self._before_call, prepend=True)
         self.module.register_forward_hook(_guard_outputs, prepend=True)
@@ -46,7 +67,9 @@ class Unit:
         part.register_forward_hook(self._after_part, always_call=True)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        if self._group.transport.is_queued:
+            return torch.empty(*size, dtype=dtype, device=device)
+        return self._buffer.lend(self._state, size[0], dtype)
 
     def __call__(self, output_tensor: torch.Tensor, **_: object) -> None:
         """This worker's part is in its place in `output_tensor` already."""
