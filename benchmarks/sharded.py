@@ -2,9 +2,6 @@
 
 abreast launch -n 2 benchmarks/sharded.py
 python benchmarks/sharded.py --memory
-
-The timed contenders share a process, and so the allocator's threshold that sharding sets on the CPU.
-For the one that glibc would come to, set MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=67108864.
 """
 
 import argparse
@@ -24,8 +21,6 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import Transformer
 
 import abreast
-
-warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # of changes in place, which we do not make
 
 VOCABULARY = 8192
 NAMES = ["DDP tuned", "FSDP2", "Abreast", "Abreast torch"]
@@ -47,6 +42,7 @@ def make_step(name, num_tokens, weights=None):
     elif is_ours:
         model = run.prepare(make_model())
     elif name == "FSDP2":
+        warnings.filterwarnings("ignore", "FSDP2-wrapped")  # of changes in place, which we do not make
         model = make_model()
         for module in (*model.blocks, model):
             fully_shard(module)

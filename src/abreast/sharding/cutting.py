@@ -8,6 +8,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from abreast import parts, unloaded
 from abreast._torch import fsdp
 from abreast.sharding import blocks, stand_ins
+from abreast.sharding.host_memory import give_back_holes
 from abreast.sharding.plans import Plan
 
 
@@ -42,4 +43,5 @@ def cut_up(model: torch.nn.Module, mesh: DeviceMesh, plan: Plan, device: torch.d
         for parameter in members:
             if parts.is_sharded(now(parameter)):
                 stand_ins.retire(parameter, now(parameter))
+        give_back_holes()
     return set(map(now, plan.see_a_part))

@@ -13,7 +13,6 @@ from abreast.comm.replicate import broadcast_tensors
 from abreast.comm.topology import Axis, Topology
 from abreast.errors import AbreastError
 from abreast.parameters import ParameterTable
-from abreast.sharding.allocator import PromptFreeing
 from abreast.sharding.requests import Requests
 from abreast.sharding.routes import Route, route_of
 from abreast.sharding.stand_ins import StandIn
@@ -39,9 +38,6 @@ class ShardedModels:
         self._units: list[Unit] = []
         self._num_gathered = 0
         self._whole_items: WholeItems | None = None
-        self._freeing: PromptFreeing | None = None
-        if self._num_shards > 1 and topology.workers.device.type == "cpu":
-            self._freeing = PromptFreeing()
 
     @property
     def is_active(self) -> bool:
@@ -99,8 +95,6 @@ class ShardedModels:
         """The models stay sharded, since they may not fit otherwise."""
         if self._whole_items is not None:
             self._whole_items.release()
-        if self._freeing is not None:
-            self._freeing.release()
 
     def reshard(self) -> None:
         for unit in self._units:
@@ -185,9 +179,10 @@ class ShardedModels:
     def _take_units(self, model: torch.nn.Module, see_a_part: set[torch.Tensor]) -> None:
         from abreast._torch import fsdp
         from abreast.sharding.blocks import modules_outside
-        from abreast.sharding.units import GatherBuffer, Unit
+        from abreast.sharding.host_memory import HostMemory
+        from abreast.sharding.units import Unit
 
-        buffer = GatherBuffer()
+        memory = HostMemory()
         self._whole_items = self._whole_items or fsdp.WholeItems()
         fsdp.remove_marks(model)
         modules, inside_a_root = _units_in(model), set[torch.nn.Module]()
@@ -200,7 +195,7 @@ class ShardedModels:
             if state.mesh is None:
                 continue
             axis = Axis(state.mesh.shape[-1], self._topology.tensor_axis.size)
-            unit = Unit(module, name or "the model", self._topology, axis, self.requests, buffer)
+            unit = Unit(module, name or "the model", self._topology, axis, self.requests, memory)
             self._units.append(unit)
             for member in unit.members:
                 self._add_route(member.sharded, member.gathered, axis.size, member.axis, see_a_part)

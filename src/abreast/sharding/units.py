@@ -11,34 +11,15 @@ from abreast.comm.topology import Axis, Topology
 from abreast.comm.transport import as_bytes
 from abreast.errors import AbreastError, MismatchError
 from abreast.nested import map_tensors, tensors_in
+from abreast.sharding.host_memory import HostMemory
 from abreast.sharding.requests import Requests, Stage
-
-_MAX_KEPT_BYTES = 32 << 20
-
-
-class GatherBuffer:
-    """Host memory that one unit after another gathers into, since new pages cost more than the copying."""
-
-    def __init__(self) -> None:
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._user: fsdp.State | None = None
-
-    def lend(self, user: fsdp.State, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        num_bytes = numel * dtype.itemsize
-        if num_bytes > _MAX_KEPT_BYTES or (self._user is not None and self._user.is_gathering):
-            return torch.empty(numel, dtype=dtype, device="cpu")
-        if len(self._memory) < num_bytes:
-            with torch.inference_mode(False):
-                self._memory = self._memory.new_empty(num_bytes)
-        self._user = user
-        return self._memory[:num_bytes].view(dtype)
 
 
 class Unit:
     """To FSDP it is a custom all-gather. Making it communicates."""
 
     def __init__(
-        self, module: Any, name: str, topology: Topology, axis: Axis, requests: Requests, buffer: GatherBuffer
+        self, module: Any, name: str, topology: Topology, axis: Axis, requests: Requests, memory: HostMemory
     ) -> None:
         self.module: Any = module
         self._name = name
@@ -47,7 +28,7 @@ class Unit:
         self._group = topology.along(axis)
         self._neighbours = set(axis.row_of(self._rank))
         self._requests = requests
-        self._buffer = buffer
+        self._memory = memory
         self._number = requests.add(self)
         self._wanted: torch.Tensor | None = None  # FSDP's buffer, while this worker asks
         self._caller: torch.nn.Module | None = None  # the part of it that was called from outside
@@ -69,7 +50,7 @@ class Unit:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if self._group.transport.is_queued:
             return torch.empty(*size, dtype=dtype, device=device)
-        return self._buffer.lend(self._state, size[0], dtype)
+        return self._memory.lend(self._state, size[0], dtype)
 
     def __call__(self, output_tensor: torch.Tensor, **_: object) -> None:
         """This worker's part is in its place in `output_tensor` already."""
