@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 import torch
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import abreast
 
@@ -40,8 +40,10 @@ if args.text:
 run = abreast.Run(seed=0, shard_parameters=True, tensor_parallel=args.tensor_parallel)
 with run.main_first():  # one worker downloads, and the others find the files in the cache
     tokenizer, config = AutoTokenizer.from_pretrained(args.model), AutoConfig.from_pretrained(args.model)
+    generation_config = GenerationConfig.from_pretrained(args.model)
 with abreast.empty_parameters():
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+model.generation_config = generation_config
 
 tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
 if len(tokens) < args.length:

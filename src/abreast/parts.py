@@ -37,6 +37,15 @@ def like(tensor: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
     return _torch.sharded_like(tensor, part) if is_sharded(tensor) else part
 
 
+def cut_like(tensor: torch.Tensor, value: object) -> object:
+    """A whole tensor of a sharded one's shape becomes sharded as that is. Anything else stays as it is."""
+    if not isinstance(value, torch.Tensor) or value.shape != tensor.shape:
+        return value
+    if is_sharded(value) or not is_sharded(tensor):
+        return value
+    return like(tensor, value.detach()[own_box(tensor)].to(tensor.device, copy=True))
+
+
 def own_box(tensor: torch.Tensor) -> Box:
     if not is_sharded(tensor):
         return _whole_box(tensor)

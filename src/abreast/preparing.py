@@ -14,6 +14,7 @@ from abreast.data.agreement import check_same_data
 from abreast.data.loading import Loading
 from abreast.data.opening import open_source
 from abreast.data_parallel import DataParallel
+from abreast.nested import tensors_in
 from abreast.optim.prepared import PreparedOptimizer, Sharding, check_optimizer
 from abreast.registry import Registry
 from abreast.sequence.parallel import SequenceParallel
@@ -103,11 +104,14 @@ class Preparer:
         with self._workers.fail_together(Call(Op.PREPARE, "model")):
             sharded.check(model)  # again, since an earlier model of this call may share its parameters
         self._sequences.adapt(model)
+        empty = [name for name, parameter in model.named_parameters() if parameter.is_meta]
         if not sharded.is_active and not was_fully_sharded(model):
             self._move(model)
         align_module(self._workers, model)
         sharded.add(model)
         self._move(model)
+        for name in empty:
+            unloaded.mark(model.get_parameter(name))
         unloaded.refuse_forward_until_loaded(model)
         if sharded.is_active and not isinstance(controller.sync, ShardedSync):
             controller.replace_sync(ShardedSync(controller, self._topology, registry.parameters, sharded))
@@ -141,6 +145,8 @@ class Preparer:
                 PreparedOptimizer(optimizer, controller, self._workers, registry.parameters, number, sharding)
             )
             controller.progress.has_optimizer = True
+            if sharding is Sharding.WITH_PARAMETERS:
+                optimizer.register_load_state_dict_post_hook(stand_ins.cut_state)
 
     def _classify(self, item: object) -> Kind:
         name = type(item).__name__
@@ -149,19 +155,18 @@ class Preparer:
                 f"cannot prepare a {name}, which would reduce twice; prepare the module inside it"
             )
         if isinstance(item, torch.nn.Module):
-            for key, tensor in item.state_dict(keep_vars=True).items():
-                is_meta = getattr(tensor, "is_meta", False) and not unloaded.awaits_values(tensor)
-                if torch.nn.parameter.is_lazy(tensor) or is_meta:
-                    raise ValueError(
-                        f"{key} has no values yet; run one forward, or load weights, before prepare, "
-                        "or build the model inside abreast.empty_parameters()"
-                    )
+            _check_has_values(item)
             if was_fully_sharded(item):
                 self._settings.check_goes_with("fully_shard")
             self._sharded.check(item)
             return Kind.MODEL
         if isinstance(item, torch.optim.Optimizer):
             if not self._registry.has_optimizer(item):
+                if any(tensor.is_meta for tensor in tensors_in(list(item.state.values()))):
+                    raise ValueError(
+                        f"this {name} has made its state from parameters that were still empty; build it "
+                        "after prepare(model), and prepare it then"
+                    )
                 check_optimizer(item, self._sharding)
             return Kind.OPTIMIZER
         if isinstance(item, (torch.utils.data.DataLoader, Loader)):
@@ -172,3 +177,16 @@ class Preparer:
             f"cannot prepare a {name}; give a model, optimizer, DataLoader or scheduler "
             "(other iterables go to prepare_loader, and other state to register)"
         )
+
+
+def _check_has_values(model: torch.nn.Module) -> None:
+    """Parameters may get theirs later."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no values yet; run one forward, or load weights, before prepare")
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise ValueError(
+                f"the buffer {name} has no values; build the model inside abreast.empty_parameters(), and "
+                "do not make its buffers from a parameter, or on a parameter's device"
+            )

@@ -100,6 +100,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """`swap_tensors` refuses a tensor with weak references, such as an LSTM has to its weights."""
+    torch._C._swap_tensor_impl(first, second)
+
+
 def replace_call(module: torch.nn.Module, call: Callable[..., Any]) -> Callable[..., Any] | None:
     """Through the slot of `Module.compile`, which copies and pickles leave out. Returns what was in it."""
     replaced, module._compiled_call_impl = module._compiled_call_impl, call

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 Slot = tuple[torch.nn.Module, str]
 
-_ITEM = torch.ops.aten._local_scalar_dense.default
+ITEM = torch.ops.aten._local_scalar_dense.default
 _HOOK_MAKERS = ("torch.distributed.", "abreast.sharding.")
 
 
@@ -87,24 +87,21 @@ class State:
         return self._state._post_forward(module, args, output)
 
 
-class WholeItems:
-    """Until all are released, `item()` of a sharded sum or norm is the whole value, not a worker's part."""
+class Overrides:
+    """Handlers that take the place of `DTensor`'s own for some operators, until all holders have let go."""
 
-    _open: ClassVar["weakref.WeakSet[WholeItems]"] = weakref.WeakSet()
+    _open: ClassVar["weakref.WeakSet[Overrides]"] = weakref.WeakSet()
 
-    def __init__(self) -> None:
+    def __init__(self, handlers: Mapping[Any, Callable[[Any, Any, Any], object]]) -> None:
+        self._operators = list(handlers)
         self._open.add(self)
-        DTensor._op_dispatcher._custom_op_handlers[_ITEM] = _whole_item
+        DTensor._op_dispatcher._custom_op_handlers.update(handlers)
 
     def release(self) -> None:
         self._open.discard(self)
         if not self._open:
-            DTensor._op_dispatcher._custom_op_handlers.pop(_ITEM, None)
-
-
-def _whole_item(op_call: object, args: Any, kwargs: object) -> object:
-    with torch.no_grad():
-        return args[0].full_tensor().item()
+            for operator in self._operators:
+                DTensor._op_dispatcher._custom_op_handlers.pop(operator, None)
 
 
 def remove_marks(model: torch.nn.Module) -> None:
@@ -140,13 +137,14 @@ def parameters_by_slot(model: torch.nn.Module) -> dict[Slot, torch.nn.Parameter]
 def as_plain_module(module: torch.nn.Module) -> Iterator[None]:
     """Without the class, state and hooks that sharding has given it. The caller swaps its parameters."""
     attributes = vars(module)
-    tables = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
-    kept = {name: attributes[name] for name in tables}
-    kept |= {name: attributes.pop(name) for name in list(attributes) if name.startswith("__composable_api")}
-    for name in tables:
-        attributes[name] = type(kept[name])(
-            item for item in kept[name].items() if not _is_of_sharding(item[1])
-        )
+    tables = [
+        table for name, table in attributes.items() if name.endswith("_hooks") and isinstance(table, dict)
+    ]
+    before = [dict(table) for table in tables]
+    kept = {name: attributes.pop(name) for name in list(attributes) if name.startswith("__composable_api")}
+    for table in tables:
+        for key in [key for key, hook in table.items() if _is_of_sharding(hook)]:
+            del table[key]
     kind = type(module)
     if isinstance(module, FSDPModule):
         module.__class__ = kind.__bases__[1]
@@ -155,7 +153,16 @@ def as_plain_module(module: torch.nn.Module) -> Iterator[None]:
     finally:
         module.__class__ = kind
         attributes.update(kept)
+        for table, hooks in zip(
+            tables, before, strict=True
+        ):  # the user's changes stay, and so does the order
+            merged = {
+                key: hook for key, hook in hooks.items() if key in table or _is_of_sharding(hook)
+            } | table
+            table.clear()
+            table.update(merged)
 
 
 def _is_of_sharding(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)  # torch wraps those of `load_state_dict`
     return (getattr(hook, "__module__", None) or "").startswith(_HOOK_MAKERS)

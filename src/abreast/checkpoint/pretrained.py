@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 
 from abreast import _torch, parts, unloaded
-from abreast.checkpoint import checks, huggingface, sources
+from abreast.checkpoint import adapters, checks, huggingface, sources
 from abreast.checkpoint.stored import Stored, read_like
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError, warn
@@ -18,26 +18,32 @@ def load_weights(workers: WorkerGroup, model: torch.nn.Module, source: str | os.
     model = _torch.compiler.uncompiled(model)
     path = sources.locate(workers, source)
     with workers.fail_together(Call(Op.LOAD, "checking weights")):
-        own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
-        if any(tensor.is_meta for tensor in own.values()):
+        if any(parameter.is_meta for parameter in model.parameters()):
             raise CheckpointError("the model has no storage yet; pass it to run.prepare before load_weights")
         stored = sources.tensors_at(path)
+        base = adapters.base_for(model, stored)
+        target = model if base is None else base
         try:
-            matched, unused = _match(model, own, stored)
+            matched, unused = _match(target, stored, without_adapters=base is not None)
         except CheckpointError as error:
             raise CheckpointError(f"the weights in {source} do not fit the model: {error}") from None
     if unused:
         warn(f"{source} has weights that the model lacks, which were left out: {_some(unused)}")
     with workers.fail_together(Call(Op.LOAD, "reading weights"), patient=True):
-        checks.load_weights(model, matched)
-    unloaded.note_loaded(model.parameters())
+        checks.load_weights(target, matched)
+    unloaded.note_loaded(p for key, p in target.named_parameters(remove_duplicate=False) if key in matched)
+    if base is not None:
+        adapters.initialise(workers, model)
 
 
 def _match(
-    model: torch.nn.Module, own: dict[str, torch.Tensor], stored: dict[str, Stored]
+    model: torch.nn.Module, stored: dict[str, Stored], *, without_adapters: bool
 ) -> tuple[dict[str, Stored], set[str]]:
     """What to read, under one key of the model for each tensor, and the names that the model lacks."""
+    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, torch.Tensor)}
     keys = {huggingface.plain_name(key): key for key in own}
+    if without_adapters:
+        keys = {in_base: key for name, key in keys.items() if (in_base := adapters.name_in_base(name))}
     stored = huggingface.under_model_names(model, stored, keys)
     tied = collections.defaultdict(list)
     for name, key in keys.items():

@@ -66,7 +66,7 @@ def holds_only_a_part(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def check_shardable(optimizer: torch.optim.Optimizer) -> None:
-    addresses = [p.data_ptr() for p in parameters_of(optimizer) if p.numel()]
+    addresses = [p.data_ptr() for p in parameters_of(optimizer) if p.numel() and not p.is_meta]
     if len(set(addresses)) < len(addresses):
         raise AbreastError("two parameters share their memory; tie them as one, or use shard_optimizer=False")
     if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval")):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from abreast import parts
+from abreast import parts, unloaded
 from abreast._torch import fsdp
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.assembly import assemble
@@ -25,17 +25,38 @@ def gathered(workers: WorkerGroup, model: torch.nn.Module) -> Iterator[None]:
         for (module, name), parameter in slots.items():
             undo.callback(setattr, module, name, parameter)
             setattr(module, name, wholes[parameter])
+        before = _outline(model)
         yield
+        after = _outline(model)
         edited = {parameter: getattr(module, name) for (module, name), parameter in slots.items()}
     workers.barrier(Call(Op.GATHERED, "its end"))
     with workers.fail_together(Call(Op.GATHERED, "checking edits")):
-        if any(whole.shape != parameter.shape for parameter, whole in edited.items()):
-            raise AbreastError("a parameter has changed its shape inside gathered; do that before prepare")
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                raise AbreastError(
+                    f"inside run.gathered, {name} was added, removed, tied or given another shape or type, "
+                    "which cannot be kept; do that before prepare, or to a deepcopy"
+                )
+    state = model.state_dict(keep_vars=True).values()
+    others = [tensor for tensor in state if isinstance(tensor, torch.Tensor) and not parts.is_sharded(tensor)]
+    broadcast_tensors(workers, others, 0)
     for parameter, whole in edited.items():
         values = whole.detach().to(parameter.device, parameter.dtype)
         broadcast_tensors(workers, [values], 0)
         parts.local(parameter).data.copy_(values[parts.own_box(parameter)])
         parameter.requires_grad_(whole.requires_grad)
+        if not values.isnan().any():
+            unloaded.note_loaded([parameter])
+
+
+def _outline(model: torch.nn.Module) -> dict[str, object]:
+    """For each tensor that a checkpoint would hold, its shape and type, and the first of its names."""
+    first_names: dict[torch.Tensor, str] = {}
+    return {
+        name: (tensor.shape, tensor.dtype, first_names.setdefault(tensor, name))
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if isinstance(tensor, torch.Tensor)
+    }
 
 
 def _whole(workers: WorkerGroup, parameter: torch.Tensor) -> torch.nn.Parameter:

@@ -18,7 +18,7 @@ from abreast.sharding.routes import Route, route_of
 from abreast.sharding.stand_ins import StandIn
 
 if TYPE_CHECKING:
-    from abreast._torch.fsdp import WholeItems
+    from abreast._torch.fsdp import Overrides
     from abreast.sharding.plans import Plan
     from abreast.sharding.units import Unit
 
@@ -37,7 +37,7 @@ class ShardedModels:
         self._routes: dict[torch.Tensor, Route] = {}
         self._units: list[Unit] = []
         self._num_gathered = 0
-        self._whole_items: WholeItems | None = None
+        self._overrides: Overrides | None = None
 
     @property
     def is_active(self) -> bool:
@@ -93,8 +93,8 @@ class ShardedModels:
 
     def release(self) -> None:
         """The models stay sharded, since they may not fit otherwise."""
-        if self._whole_items is not None:
-            self._whole_items.release()
+        if self._overrides is not None:
+            self._overrides.release()
 
     def reshard(self) -> None:
         for unit in self._units:
@@ -159,6 +159,7 @@ class ShardedModels:
 
     def _cut(self, model: torch.nn.Module) -> None:
         from abreast.comm.axes import make_mesh
+        from abreast.sharding import habits
         from abreast.sharding.cutting import cut_up
         from abreast.sharding.same_inputs import SameInputs
 
@@ -167,6 +168,7 @@ class ShardedModels:
         mesh = make_mesh(
             topology, {"replicate": num_copies, "shard": self._num_shards, "tensor": tensor_size}
         )
+        habits.refuse_pickling(mesh)
         plan = self._plan_of(model)
         see_a_part = cut_up(model, mesh, plan, topology.workers.device)
         self._take_units(model, see_a_part)
@@ -178,12 +180,14 @@ class ShardedModels:
 
     def _take_units(self, model: torch.nn.Module, see_a_part: set[torch.Tensor]) -> None:
         from abreast._torch import fsdp
+        from abreast.sharding import habits
         from abreast.sharding.blocks import modules_outside
         from abreast.sharding.host_memory import HostMemory
         from abreast.sharding.units import Unit
 
         memory = HostMemory()
-        self._whole_items = self._whole_items or fsdp.WholeItems()
+        self._overrides = self._overrides or habits.as_if_whole()
+        habits.accept_whole_state(model)
         fsdp.remove_marks(model)
         modules, inside_a_root = _units_in(model), set[torch.nn.Module]()
         for name, module in modules.items():  # the outer ones come first

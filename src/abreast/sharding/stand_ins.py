@@ -35,16 +35,12 @@ def rebind(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         group["params"][:] = map(current, group["params"])
     for old in [key for key in optimizer.state if type(key) is StandIn]:
-        new = old.successor
-        optimizer.state[new] = {key: _cut_like(new, value) for key, value in optimizer.state.pop(old).items()}
+        optimizer.state[old.successor] = optimizer.state.pop(old)
+    cut_state(optimizer)
 
 
-def _cut_like(parameter: torch.Tensor, value: object) -> object:
-    if not (isinstance(value, torch.Tensor) and value.shape == parameter.shape):
-        return value
-    if value.is_meta:
-        raise ValueError(
-            "this optimizer has made its state from parameters that were still empty; build it after "
-            "prepare(model), and prepare it then"
-        )
-    return parts.like(parameter, value[parts.own_box(parameter)].to(parameter.device, copy=True))
+def cut_state(optimizer: torch.optim.Optimizer) -> None:
+    """State from before the sharding, or from a plain `state_dict`, is whole."""
+    for parameter, state in optimizer.state.items():
+        if parts.is_sharded(parameter):
+            state.update({key: parts.cut_like(parameter, value) for key, value in state.items()})

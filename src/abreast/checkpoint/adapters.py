@@ -1,0 +1,43 @@
+"""A PEFT model with LoRA adapters, whose base is loaded from files that know nothing of them."""
+
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from abreast import rng, unloaded
+from abreast.comm import Call, Op, WorkerGroup
+
+_WRAPPED = ".base_layer."
+
+
+def base_for(model: torch.nn.Module, stored_names: Collection[str]) -> torch.nn.Module | None:
+    """None unless it is a PEFT model, and the files are those of its base."""
+    peft = sys.modules.get("peft")
+    if (
+        peft is None
+        or not isinstance(model, peft.PeftModel)
+        or any(_WRAPPED in name for name in stored_names)
+    ):
+        return None
+    return model.get_base_model()  # type: ignore[no-any-return]
+
+
+def name_in_base(key: str) -> str | None:
+    """None for a part of an adapter."""
+    return None if ".lora_" in key else key.replace(_WRAPPED, ".")
+
+
+def initialise(workers: WorkerGroup, model: Any) -> None:
+    """Those that were built empty, as PEFT would. All workers draw as worker 0 does."""
+    layers = [module for module in model.modules() if hasattr(module, "reset_lora_parameters")]
+    own = (rng.get_state(workers.device), [any(map(unloaded.awaits_values, m.parameters())) for m in layers])
+    state, are_empty = workers.all_gather_object(Call(Op.LOAD, "adapters"), own)[0]
+    rng.set_state(state, workers.device)
+    for layer in (layer for layer, is_empty in zip(layers, are_empty, strict=True) if is_empty):
+        for name, config in model.peft_config.items():
+            if config.init_lora_weights in (True, "gaussian"):  # the others are computed from the base
+                layer.reset_lora_parameters(name, config.init_lora_weights)
+    if workers.rank:
+        rng.set_state(own[0], workers.device)

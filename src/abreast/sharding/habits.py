@@ -1,0 +1,67 @@
+"""What scripts do to plain parameters, and what would go wrong on a worker's part of a sharded one."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from abreast import parts
+from abreast._torch import fsdp
+from abreast.errors import AbreastError
+
+aten = torch.ops.aten
+
+_DRAWS_IN_PLACE = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float)
+_DRAWS_LIKE = (aten.rand_like.default, aten.randn_like.default)
+
+
+def as_if_whole() -> fsdp.Overrides:
+    """Until it is released, sharded tensors are read, and filled with random numbers, as whole ones are."""
+    return fsdp.Overrides(
+        {fsdp.ITEM: _whole_item} | dict.fromkeys(_DRAWS_IN_PLACE + _DRAWS_LIKE, _draw_whole)
+    )
+
+
+def refuse_pickling(mesh: DeviceMesh) -> None:
+    """Every sharded tensor takes its mesh along."""
+    vars(mesh)["abreast_guard"] = _Unpicklable()
+
+
+def accept_whole_state(model: torch.nn.Module) -> None:
+    """`load_state_dict` then takes this worker's part of whole tensors."""
+    for module in model.modules():
+        if any(map(parts.is_sharded, module.parameters(recurse=False))):
+            module.register_load_state_dict_pre_hook(_cut_state)
+
+
+def _whole_item(operator: object, args: Any, kwargs: object) -> object:
+    """Of a sum or a norm, torch would give a worker's own term."""
+    with torch.no_grad():
+        return args[0].full_tensor().item()
+
+
+def _draw_whole(operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
+    """Workers' generators are often alike, and would give every part the same numbers."""
+    sharded, own = args[0], parts.local(args[0])
+    drawn = operator(own.new_empty(sharded.shape), *args[1:], **kwargs)[parts.own_box(sharded)]
+    if operator in _DRAWS_LIKE:
+        return parts.like(sharded, drawn.clone(memory_format=torch.contiguous_format))
+    own.data.copy_(drawn)
+    return sharded  # type: ignore[no-any-return]
+
+
+def _cut_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if prefix + name in state:
+            state[prefix + name] = parts.cut_like(parameter, state[prefix + name])
+
+
+class _Unpicklable:
+    def __reduce__(self) -> NoReturn:
+        raise AbreastError(
+            "this would save only one worker's part of a sharded tensor; have all workers call run.save or "
+            "run.export, or save inside run.gathered(model)"
+        )
+
+    def __deepcopy__(self, memo: object) -> "_Unpicklable":
+        return self
