@@ -68,8 +68,9 @@ def test_transformers_models_that_cannot_be_split():
 
 
 @on(2)
-def test_a_layer_that_sees_a_part_must_be_in_the_plan():
-    model = causal_model("qwen3")
+@pytest.mark.parametrize("head_dim", [4, 128])
+def test_a_layer_that_sees_a_part_must_be_in_the_plan(head_dim):
+    model = causal_model("qwen3", head_dim=head_dim)
     vars(model)["_tp_plan"] = {name: style for name, style in model.tp_plan.items() if "k_norm" not in name}
     with abreast.Run(**SPLIT) as run:
         model, ids = run.prepare(model), torch.arange(8, device=run.device)[None]
@@ -118,13 +119,44 @@ def test_loops():
         for batch in loader:
             with pytest.raises(AbreastError, match=r"head\.weight outside its model's forward"):
                 run.backward(mse(model, batch) + model.head.weight.square().sum().full_tensor())
+            with pytest.raises(AbreastError, match="parameter outside its model's forward"):
+                run.backward(mse(model, batch) + model.head.weight.square().sum())
+            with pytest.raises(AbreastError, match="cannot give the gradient of a sharded parameter"):
+                torch.autograd.grad(mse(model, batch), model.head.weight, allow_unused=True)
             with pytest.raises(AbreastError, match="create_graph"):
                 torch.autograd.grad(model(batch[0].requires_grad_()).sum(), batch[0], create_graph=True)
             with pytest.raises(AbreastError, match=r"inside run\.gathered"), run.gathered(model):
                 optimizer.step()
-        model.head.weight.data = model.head.weight.data * 2
         with pytest.raises(AbreastError, match="change it in place"):
-            model(inputs(run))
+            model.head.weight.data = model.head.weight.data * 2
+        model.head.weight.detach()[1].zero_()
+        with pytest.raises(AbreastError, match="changed through an index"):
+            optimizer.step()
+        with pytest.raises(AbreastError, match="convert the model's type before prepare"):
+            model.float()(inputs(run))
+
+
+@on(2)
+def test_a_forward_that_changes_its_weights():
+    def clamp(module, args):
+        with torch.no_grad():
+            module.weight.clamp_(0)
+
+    model = Net()
+    model.head.register_forward_pre_hook(clamp)
+    with abreast.Run(**SHARDED) as run, pytest.raises(AbreastError, match="has changed a sharded parameter"):
+        run.prepare(model)(inputs(run))
+
+
+@on(2)
+def test_a_plan_that_leaves_the_output_in_parts():
+    model = Net()
+    model.tp_plan |= {"head": "colwise"}
+    with (
+        abreast.Run(**SPLIT) as run,
+        pytest.raises(AbreastError, match=r"head gives .*colwise_gather_output"),
+    ):
+        run.prepare(model)(inputs(run))
 
 
 @on(2)

@@ -9,6 +9,7 @@ from common import Plain, assert_close, mse, samples
 from layouts import SHARDED, SPLIT, Net, causal_model, layouts, same_as_plain, whole
 from pool import call, on
 from torch import nn
+from torch.utils.data import DataLoader
 
 import abreast
 from abreast import AbreastError
@@ -41,8 +42,60 @@ def load_plain_state(run):
     return model
 
 
+class SideEffects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scale = nn.Linear(5, 5), nn.Parameter(torch.rand(5))
+
+    def forward(self, x, penalties):
+        penalties.append(x.square().mean())
+        hidden = self.layer(x)
+        self.stored = (hidden * self.scale).square().mean()
+        return hidden
+
+
+class Policy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(SideEffects() for _ in range(3))
+        self.deviation = nn.Parameter(torch.rand(5) + 1)
+        self.tp_plan = {}
+
+    def forward(self, x, penalties):
+        for block in self.blocks:
+            x = block(x, penalties)
+        return torch.distributions.Normal(x, self.deviation), self.deviation
+
+
+def take_losses_from_elsewhere(run):
+    """From a list that the blocks fill, from what they store, and from a parameter that is returned."""
+    model, loader = run.prepare(Policy(), DataLoader(samples(11), 6))
+    for x, _ in loader:
+        distribution, deviation = model(x, penalties := [])
+        loss = sum(penalties) + sum(block.stored for block in model.blocks)
+        run.backward(loss + deviation.square().sum() - distribution.log_prob(x).mean())
+        model(x, [])
+        model.blocks[1].stored.backward(inputs=[model.blocks[0].layer.weight])
+    return [p.grad for p in model.parameters()], torch.tensor(float(f"{model.deviation.grad.norm():.5f}"))
+
+
+def move_to_where_it_is(run):
+    model = Net()
+    model, optimizer, loader = run.prepare(
+        model, torch.optim.AdamW(model.parameters()), DataLoader(samples(11), 4)
+    )
+    for batch in loader:
+        run.backward(mse(model.to(run.device), batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 @BOTH
-@pytest.mark.parametrize("habit", [initialise_again, load_plain_state])
+@pytest.mark.parametrize(
+    "habit", [initialise_again, move_to_where_it_is, load_plain_state, take_losses_from_elsewhere]
+)
 def test_as_on_a_plain_model(workers, options, habit):
     call(workers, same_as_plain, habit, options)
 

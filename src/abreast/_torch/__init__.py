@@ -52,7 +52,7 @@ def backward(loss: torch.Tensor, scale: float, retain_graph: bool) -> None:
     if unusual or loss.is_complex() or torch.compiler.is_compiling():
         loss.backward(None if scale == 1 else seed, retain_graph)
     else:
-        torch.autograd.graph._engine_run_backward(
+        torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
             (loss,), (seed,), bool(retain_graph), False, (), allow_unreachable=True, accumulate_grad=True
         )
 

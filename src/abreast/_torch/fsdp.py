@@ -1,18 +1,15 @@
 """What we need of FSDP2 and `DTensor` beyond their public interface. Importing it takes half a second."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 Slot = tuple[torch.nn.Module, str]
 
-ITEM = torch.ops.aten._local_scalar_dense.default
 _HOOK_MAKERS = ("torch.distributed.", "abreast.sharding.")
 
 
@@ -80,6 +77,21 @@ class State:
         """What this worker would put into an all-gather, whether or not it is unsharded at the moment."""
         return [p._sharded_param_data.to(p.param_dtype or p.orig_dtype) for p in self._parameters]
 
+    def keep_containers(self) -> None:
+        """FSDP wraps the inputs, and would hand on copies of lists and dicts that the module may change."""
+        wrap = self._group._register_post_backward_hook
+
+        def wrap_tensors(args: Any, kwargs: Any) -> Any:
+            new_args, new_kwargs = wrap(args, kwargs)
+            own = {key: _with_own_containers(value, new_kwargs[key]) for key, value in kwargs.items()}
+            return _with_own_containers(args, new_args), own
+
+        self._group._register_post_backward_hook = wrap_tensors
+
+    def begin_backward(self, gradients: object) -> None:
+        """It does nothing if that has happened."""
+        self._state._pre_backward(gradients)
+
     def begin_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         return self._state._pre_forward(module, args, kwargs)
 
@@ -87,21 +99,18 @@ class State:
         return self._state._post_forward(module, args, output)
 
 
-class Overrides:
-    """Handlers that take the place of `DTensor`'s own for some operators, until all holders have let go."""
+def _with_own_containers(given: Any, wrapped: Any) -> Any:
+    if type(given) is tuple:
+        return tuple(map(_with_own_containers, given, wrapped))
+    return wrapped if isinstance(given, torch.Tensor) else given
 
-    _open: ClassVar["weakref.WeakSet[Overrides]"] = weakref.WeakSet()
 
-    def __init__(self, handlers: Mapping[Any, Callable[[Any, Any, Any], object]]) -> None:
-        self._operators = list(handlers)
-        self._open.add(self)
-        DTensor._op_dispatcher._custom_op_handlers.update(handlers)
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined, no-any-return]
 
-    def release(self) -> None:
-        self._open.discard(self)
-        if not self._open:
-            for operator in self._operators:
-                DTensor._op_dispatcher._custom_op_handlers.pop(operator, None)
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def remove_marks(model: torch.nn.Module) -> None:

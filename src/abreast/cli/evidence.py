@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from abreast import _torch, rng
+from abreast import _torch, parts, rng
 from abreast.comm import pickling
 from abreast.data.ticket import Ticket
 from abreast.nested import tensors_in
@@ -80,7 +80,7 @@ class Evidence:
         self._gradients: list[dict[str, torch.Tensor]] = []  # of each backward pass
 
     def _note_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
-        if gradient is None:
+        if gradient is None or parts.is_sharded(gradient):  # a part says nothing of one process's whole
             return
         if not self._gradients or name in self._gradients[-1]:
             self._gradients.append({})

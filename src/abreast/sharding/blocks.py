@@ -55,13 +55,13 @@ def modules_outside(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Mo
 
 def shardable(unit: nn.Module, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
     """Those that FSDP takes. It wants one type for all that train, which is then the commonest."""
-    sparse = {
+    special = {  # embeddings with sparse gradients, or that change their own weights
         p
         for (module, _), p in fsdp.parameters_by_slot(unit).items()
-        if getattr(module, "sparse", None) is True
+        if getattr(module, "sparse", None) is True or getattr(module, "max_norm", None) is not None
     }
     fit = [
-        p for p in parameters if p.ndim and p.is_floating_point() and p.is_contiguous() and p not in sparse
+        p for p in parameters if p.ndim and p.is_floating_point() and p.is_contiguous() and p not in special
     ]
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     for parameter in fit:

@@ -6,20 +6,35 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from abreast import parts
-from abreast._torch import fsdp
+from abreast._torch import fsdp, patches
+from abreast.comm.transport import as_bytes
 from abreast.errors import AbreastError
+from abreast.sharding.backward import before_backward
 
 aten = torch.ops.aten
 
 _DRAWS_IN_PLACE = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float)
 _DRAWS_LIKE = (aten.rand_like.default, aten.randn_like.default)
+_VIEWS = (aten.select.int, aten.slice.Tensor)
+_MAX_COPIES = 16
+_COPIES: list[tuple[torch.Tensor, torch.Tensor]] = []  # each with the values that it began with
 
 
-def as_if_whole() -> fsdp.Overrides:
-    """Until it is released, sharded tensors are read, and filled with random numbers, as whole ones are."""
-    return fsdp.Overrides(
-        {fsdp.ITEM: _whole_item} | dict.fromkeys(_DRAWS_IN_PLACE + _DRAWS_LIKE, _draw_whole)
-    )
+def as_if_whole() -> patches.Patches:
+    """Until it is released, sharded tensors act as whole ones do, or raise."""
+    handlers = dict.fromkeys(_DRAWS_IN_PLACE + _DRAWS_LIKE, _draw_whole) | dict.fromkeys(_VIEWS, _take_view)
+    return patches.Patches(handlers | {patches.ITEM: _whole_item}, _refuse_new_data, before_backward)
+
+
+def check_views() -> None:
+    """Raise if one that is really a copy has been changed."""
+    while _COPIES:
+        copy, before = _COPIES.pop()
+        if not torch.equal(as_bytes(copy.contiguous()), as_bytes(before)):
+            raise AbreastError(
+                "rows of a sharded tensor were changed through an index, which gives a copy of them; change "
+                "weights inside run.gathered, and for rows of a gradient use shard_optimizer=True instead"
+            )
 
 
 def refuse_pickling(mesh: DeviceMesh) -> None:
@@ -48,6 +63,24 @@ def _draw_whole(operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
         return parts.like(sharded, drawn.clone(memory_format=torch.contiguous_format))
     own.data.copy_(drawn)
     return sharded  # type: ignore[no-any-return]
+
+
+def _take_view(operator: Any, args: Any, kwargs: Any) -> object:
+    """Along a sharded axis, torch takes it of a gathered copy."""
+    view = patches.without_handler(operator, args, kwargs)
+    own = parts.local(view)
+    is_traced = type(own) is not torch.Tensor
+    if not is_traced and fsdp.data_identity(own) != fsdp.data_identity(parts.local(args[0])):
+        if len(_COPIES) >= _MAX_COPIES:
+            check_views()
+        _COPIES.append((own, own.clone(memory_format=torch.contiguous_format)))
+    return view
+
+
+def _refuse_new_data(sharded: torch.Tensor, value: torch.Tensor) -> None:
+    """torch would ignore it. `sharded.data += ...` assigns what is there already."""
+    if fsdp.data_identity(parts.local(value)) != fsdp.data_identity(parts.local(sharded)):
+        raise AbreastError("a sharded tensor cannot be given new .data; change it in place, as with copy_")
 
 
 def _cut_state(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:

@@ -18,7 +18,7 @@ from abreast.sharding.routes import Route, route_of
 from abreast.sharding.stand_ins import StandIn
 
 if TYPE_CHECKING:
-    from abreast._torch.fsdp import Overrides
+    from abreast._torch.patches import Patches
     from abreast.sharding.plans import Plan
     from abreast.sharding.units import Unit
 
@@ -37,7 +37,7 @@ class ShardedModels:
         self._routes: dict[torch.Tensor, Route] = {}
         self._units: list[Unit] = []
         self._num_gathered = 0
-        self._overrides: Overrides | None = None
+        self._patches: Patches | None = None
 
     @property
     def is_active(self) -> bool:
@@ -85,16 +85,18 @@ class ShardedModels:
         if self.is_active:
             self._topology.workers.barrier(call)
             self.reshard()
+        self._check_views()
 
     def finish_serving(self) -> None:
         """At the end of a run, for as long as another worker is still using a model."""
         if self._units and self._topology.workers.watch.failure is None:
             self._topology.workers.barrier(Call(Op.CLOSE))
+        self._check_views()
 
     def release(self) -> None:
         """The models stay sharded, since they may not fit otherwise."""
-        if self._overrides is not None:
-            self._overrides.release()
+        if self._patches is not None:
+            self._patches.release()
 
     def reshard(self) -> None:
         for unit in self._units:
@@ -114,6 +116,12 @@ class ShardedModels:
                 yield
         finally:
             self._num_gathered -= 1
+
+    def _check_views(self) -> None:
+        if self._patches is not None:
+            from abreast.sharding import habits
+
+            habits.check_views()
 
     def _will_cut(self, model: torch.nn.Module) -> bool:
         parameters = list(model.parameters())
@@ -161,6 +169,7 @@ class ShardedModels:
         from abreast.comm.axes import make_mesh
         from abreast.sharding import habits
         from abreast.sharding.cutting import cut_up
+        from abreast.sharding.plans import check_ends_whole
         from abreast.sharding.same_inputs import SameInputs
 
         topology, tensor_size = self._topology, self._topology.tensor_axis.size
@@ -177,6 +186,7 @@ class ShardedModels:
                 self._add_route(parameter, parameter, 1, 0, see_a_part)
         if plan.styles:
             SameInputs(topology, self.requests).watch(model)
+            check_ends_whole(model, plan)
 
     def _take_units(self, model: torch.nn.Module, see_a_part: set[torch.Tensor]) -> None:
         from abreast._torch import fsdp
@@ -186,7 +196,7 @@ class ShardedModels:
         from abreast.sharding.units import Unit
 
         memory = HostMemory()
-        self._overrides = self._overrides or habits.as_if_whole()
+        self._patches = self._patches or habits.as_if_whole()
         habits.accept_whole_state(model)
         fsdp.remove_marks(model)
         modules, inside_a_root = _units_in(model), set[torch.nn.Module]()

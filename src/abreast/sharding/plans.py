@@ -3,15 +3,17 @@
 import collections
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import nn
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Placement, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from abreast import _torch
 from abreast._torch import fsdp
+from abreast.errors import AbreastError
 
 Style = ColwiseParallel | RowwiseParallel
 
@@ -58,9 +60,31 @@ def read_plan(model: nn.Module, size: int) -> Plan:
     return plan
 
 
+def check_ends_whole(model: nn.Module, plan: Plan) -> None:
+    """The model's first call raises if the last split layer to run leaves each worker a part."""
+    names = {module: name for name, module in model.named_modules()}
+    have_run: list[nn.Module] = []
+
+    @torch.compiler.disable
+    def check(*_: object) -> None:
+        if have_run and not _is_whole(plan.styles[have_run[-1]].output_layouts):
+            raise AbreastError(
+                f"{names[have_run[-1]]} gives each worker a part of its features, and no rowwise layer "
+                'follows; add that to tp_plan, or use the style "colwise_gather_output"'
+            )
+        for handle in handles:
+            handle.remove()
+
+    handles = [layer.register_forward_hook(lambda own, *_: have_run.append(own)) for layer in plan.styles]
+    handles.append(model.register_forward_hook(check))
+
+
 def _modules_with_plans(module: nn.Module) -> Iterator[nn.Module]:
     """To transformers, an empty plan means that it has none."""
-    plan = vars(module).get("tp_plan", getattr(module, "tp_plan", None) or None)
+    of_class = (
+        getattr(module, "tp_plan", None) if hasattr(type(module), "tp_plan") else None
+    )  # not a wrapper's
+    plan = vars(module).get("tp_plan", of_class or None)
     if plan is not None:
         yield module
     else:
@@ -123,4 +147,8 @@ def _objection(module: nn.Module, style: Style, size: int, is_tied: bool) -> str
 
 
 def _has_whole_ends(style: Style) -> bool:
-    return all(layout.is_replicate() for layout in (*style.input_layouts, *style.output_layouts))
+    return _is_whole(style.input_layouts) and _is_whole(style.output_layouts)
+
+
+def _is_whole(layouts: Iterable[Placement]) -> bool:
+    return all(layout.is_replicate() for layout in layouts)

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from abreast import _torch
+from abreast import _torch, parts
 from abreast._torch import fsdp
 from abreast.comm.topology import Axis, Topology
 from abreast.comm.transport import as_bytes
 from abreast.errors import AbreastError, MismatchError
-from abreast.nested import map_tensors, tensors_in
+from abreast.sharding import backward, outputs
 from abreast.sharding.host_memory import HostMemory
 from abreast.sharding.requests import Requests, Stage
 
@@ -38,9 +38,14 @@ class Unit:
             module.set_modules_to_backward_prefetch([module])
         module.reshard()
         self.members = self._state.make_members()
+        self._state.keep_containers()
+        backward.note_members(self.members)
+        self._storages = {fsdp.data_identity(parts.local(member.gathered)) for member in self.members}
+        self._versions: list[int] = []  # of the gathered parameters, when the latest call began
+        self._first_node = 0
         self._identities = [fsdp.data_identity(member.sharded) for member in self.members]
         self.module.register_forward_pre_hook(self._before_call, prepend=True)
-        self.module.register_forward_hook(_guard_outputs, prepend=True)
+        self.module.register_forward_hook(self._after_call, prepend=True)
 
     def allow_calling(self, part: torch.nn.Module) -> None:
         """A module inside this one, which the loop may call by itself."""
@@ -87,7 +92,9 @@ class Unit:
 
     @torch.compiler.disable
     def _before_call(self, module: torch.nn.Module, args: object) -> None:
-        """FSDP would not notice either of these changes."""
+        """FSDP would notice neither a new `requires_grad` nor new data."""
+        self._first_node = fsdp.next_node_number()
+        self._versions = [_torch.version(member.gathered) for member in self.members]
         for member, identity in zip(self.members, self._identities, strict=True):
             member.gathered.requires_grad_(member.sharded.requires_grad)
             if fsdp.data_identity(member.sharded) != identity:
@@ -95,6 +102,19 @@ class Unit:
                     f"a sharded parameter of {self._name} has been given new data, which cannot take effect; "
                     "change it in place, as with copy_, and convert the model's type before prepare"
                 )
+
+    @torch.compiler.disable
+    def _after_call(self, module: torch.nn.Module, args: object, output: Any) -> Any:
+        for member, version in zip(self.members, self._versions, strict=True):
+            storage = fsdp.data_identity(parts.local(member.gathered))
+            if _torch.version(member.gathered) != version or storage not in self._storages:
+                raise AbreastError(
+                    f"the forward of {self._name} has changed a sharded parameter, which cannot be kept; "
+                    "change it in place after optimizer.step()"
+                )
+        output = outputs.guard(output, self._storages)
+        backward.note_call(self._state, self._first_node)
+        return output
 
     def _before_part(self, part: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._state.is_in_forward or self._caller is not None:
@@ -107,27 +127,4 @@ class Unit:
         if torch.compiler.is_compiling() or self._caller is not part:
             return None
         self._caller = None
-        return self._state.end_forward(part, args, _guard_outputs(part, args, output))
-
-
-@torch.compiler.disable
-def _guard_outputs(module: torch.nn.Module, args: object, output: Any) -> Any:
-    """FSDP hooks the outputs to gather for backward. A change in place would drop a view's hook."""
-
-    def is_at_risk(tensor: torch.Tensor) -> bool:
-        return fsdp.is_view(tensor) and (tensor.requires_grad or not torch.is_grad_enabled())
-
-    if any(map(is_at_risk, tensors_in(output))):
-        output = map_tensors(lambda tensor: tensor.clone() if is_at_risk(tensor) else tensor, output)
-    for tensor in tensors_in(output):
-        if tensor.grad_fn is not None:
-            tensor.register_hook(_refuse_second_order)
-    return output
-
-
-def _refuse_second_order(gradient: torch.Tensor) -> None:
-    """The new graph would use gathered weights after they have been freed."""
-    if torch.is_grad_enabled():
-        raise AbreastError(
-            "create_graph=True does not go through sharded parameters; use shard_optimizer=True instead"
-        )
+        return self._state.end_forward(part, args, self._after_call(part, args, output))

@@ -6,8 +6,6 @@ window. That happens in every backward pass, since whole gradients would not fit
 workers that hold the same parts add them up, and all divide by the total weight.
 """
 
-import functools
-import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -16,19 +14,17 @@ import torch
 from abreast import _torch, layout, parts
 from abreast.comm import Call, Op
 from abreast.comm.topology import Axis, Topology
-from abreast.errors import AbreastError
 from abreast.parameters import ParameterTable
 from abreast.sharding.models import ShardedModels
 from abreast.sharding.requests import Stage
 from abreast.sharding.routes import Route
-from abreast.sync import hooks
+from abreast.sync import hooks, repeats
 from abreast.sync.aside import AsideSync, AsideWindow, Gradients, wide
 from abreast.sync.scatter import Entry, scatter
 from abreast.sync.strategy import BackwardOwner, BackwardPlan, Objection, Reduction
 from abreast.sync.window import RunningBackward, add_gradients
 
 _BUCKET_BYTES = 1 << 22
-_TOLERANCE = 0.05  # between the norms of gradients that should be repeats of each other
 
 
 class _Offer(NamedTuple):
@@ -40,7 +36,7 @@ class _Offer(NamedTuple):
 class _Outline(NamedTuple):
     dense: set[int]
     sparse: Gradients
-    norms: dict[int, float]  # of repeated gradients that have not been compared yet
+    samples: Gradients  # of repeated gradients that have not been compared yet
 
 
 class ShardedSync(AsideSync[None]):
@@ -157,9 +153,10 @@ class ShardedSync(AsideSync[None]):
         self._group.barrier(Call(Op.HEADER))  # until now, parts may still have been arriving
         sums = window.sums.get(None, {})
         sparse = {index: total.coalesce() for index, total in sums.items() if total.is_sparse}
-        own = _Outline(sums.keys() - sparse.keys(), sparse, self._norms_to_compare(sums))
+        own = _Outline(sums.keys() - sparse.keys(), sparse, self._samples_to_compare(sums))
         totals, everyone = self._agree(window, plan, own)
-        self._compare_repeats([other.norms for other in everyone])
+        samples = [other.samples for other in everyone]
+        self._compared |= repeats.compare(samples, self._topology.tensor_axis, self.parameters.names)
 
         dense = set().union(*(other.dense for other in everyone)) | totals.dropped
         means = self._sum_copies(sorted(dense), sums)
@@ -205,25 +202,9 @@ class ShardedSync(AsideSync[None]):
         for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view(tensor.shape))
 
-    def _norms_to_compare(self, sums: Gradients) -> dict[int, float]:
+    def _samples_to_compare(self, sums: Gradients) -> Gradients:
         new = [i for i in sums.keys() - self._compared if self._routes[i].num_repeats > 1]
-        return {index: float(torch.linalg.vector_norm(sums[index].to_dense())) for index in new}
-
-    def _compare_repeats(self, norms: list[dict[int, float]]) -> None:
-        """A layer between two split ones sees only a part of the activations, which its plan must say."""
-        for row in self._topology.tensor_axis.rows(len(norms)):
-            for index, norm in norms[row[0]].items():
-                largest = max(norms[row[0]].values())
-                is_close = functools.partial(math.isclose, norm, rel_tol=_TOLERANCE, abs_tol=1e-3 * largest)
-                if math.isfinite(largest + norm) and not all(
-                    is_close(norms[rank].get(index, 0.0)) for rank in row
-                ):
-                    raise AbreastError(
-                        f"workers {row} split the model's layers, and got different gradients for "
-                        f"{self.parameters.names[index]}, which is whole; if it lies between a colwise and "
-                        'a rowwise layer, add it to tp_plan as "replicated_with_grad_allreduce"'
-                    )
-        self._compared.update(index for own in norms for index, norm in own.items() if 0 < norm < math.inf)
+        return {index: repeats.sample(sums[index]) for index in new}
 
 
 def _hooked(name: str) -> Objection:
@@ -236,5 +217,5 @@ def _hooked(name: str) -> Objection:
 def _used_outside(name: str) -> Objection:
     return Objection(
         f"the loss uses the sharded parameter {name} outside its model's forward, where each worker has only "
-        "a part of it; compute that term inside the forward, or use the optimizer's weight_decay"
+        "a part of it; compute that term in the forward of the module that owns it, or use weight_decay"
     )
