@@ -10,12 +10,18 @@ from torch import nn
 import abreast
 
 fault, folder, *options = sys.argv[1:]
-run = abreast.Run(bitwise=True) if "bitwise" in options else abreast.Run(compression="int8")
+KINDS = {"bitwise": {"bitwise": True}, "sharded": {"shard_parameters": True}, "split": {"tensor_parallel": 2}}
+run = abreast.Run(**KINDS.get("".join(options), {"compression": "int8"}))
 own = seeded(2)
 if fault != "unseeded":
     torch.manual_seed(0)
 middle = nn.BatchNorm1d(6) if fault == "batch norm" else nn.Dropout(0.1 * (fault == "dropout"))
 model = nn.Sequential(nn.Embedding(9, 8), middle, nn.Linear(8, 9))
+model.tp_plan = {"0": "colwise", "2": "rowwise"}
+if fault == "mixed features":
+    model[1] = nn.Softmax(-1)
+if fault == "clamp":
+    model[2].register_forward_pre_hook(lambda layer, _: (layer.weight.data.clamp_(-0.1, 0.1), None)[1])
 model.register_buffer("level", torch.zeros(()))
 if fault == "hook":
     model[2].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))

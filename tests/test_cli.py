@@ -47,11 +47,17 @@ def test_verify_passes_a_sound_script_and_leaves_its_checkpoints_alone(tmp_path)
         ("dropout", "bitwise", "SAME.*bit for bit"),
         ("own generator", "chunks", "DIFFERENT.*\n.*a generator of the script's own"),
         ("last bits", "chunks", "SAME"),
+        ("dropout", "sharded", "SAME"),
+        ("clamp", "sharded", r"DIFFERENT(.*\n)+.*changes a parameter through"),
+        ("none", "split", "SAME"),
+        ("mixed features", "split", r"DIFFERENT(.*\n)+.*mixes features"),
         ("last bits", "bitwise", "DIFFERENT.*not bit for bit"),
     ],
 )
 def test_verify_on_chunks(tmp_path, fault, option, expected):
-    result = cli("verify", "-n", 3, ROOT / "tests/planted.py", fault, tmp_path, option)
+    result = cli(
+        "verify", "-n", 2 if option == "split" else 3, ROOT / "tests/planted.py", fault, tmp_path, option
+    )
     assert result.returncode == ("SAME" not in expected) and re.search(expected, result.stdout), result.stdout
 
 

@@ -65,6 +65,17 @@ def gradient_cause(one: Record, many: Record, facts: set[str], tolerance: float)
     return f"{_COUPLED} Or its terms are means over different items; call run.backward once for each."
 
 
+LAYOUT_CAUSES = {
+    "split layers": (
+        "If it passes without tensor_parallel, the cause is code between a colwise and a rowwise layer that "
+        "mixes features, counts heads or draws random numbers. Take those layers out of tp_plan."
+    ),
+    "sharded parameters": (
+        "If it passes without shard_parameters, the cause is a forward that changes a parameter through "
+        ".data. Change it after the step."
+    ),
+}
+
 _USE_CHUNKS = "train on loader.steps(chunk_size=...)"
 _COUPLED = (
     "a loss or a model that couples the samples of a batch, as a contrastive loss, a batch's own "

@@ -54,6 +54,10 @@ class Recorder(supervision.Supervisor):
             self.facts.add("compression")
         if not given.sync_batch_norm:
             self.facts.add("local batch norm")
+        if given.tensor_parallel > 1:
+            self.facts.add("split layers")
+        if given.shard_parameters:
+            self.facts.add("sharded parameters")
         self.bitwise = given.bitwise
         self.reduced_precision |= given.precision is not None
         if self.is_reference:

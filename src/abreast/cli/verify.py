@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from abreast.cli.causes import gradient_cause
+from abreast.cli.causes import LAYOUT_CAUSES, gradient_cause
 from abreast.launcher.arguments import count, fail
 from abreast.launcher.worker import PARENT
 
@@ -87,6 +87,9 @@ def _compare(folders: list[Path], facts: set[str]) -> int:
         if difference := _difference(one, many, facts, first=index == 0) or _difference_in_bits(one, many):
             name, what, cause = difference
             print(f"DIFFERENT at update {one['update']}, in {name}: {what}\nLikely cause: {cause}")
+            for fact, other_cause in LAYOUT_CAUSES.items():
+                if fact in facts:
+                    print(other_cause)
             return 1
     if counts[0] != counts[1]:
         print(f"DIFFERENT: {counts[0]} optimizer steps on 1 worker, {counts[1]} on {folders[1].name}")
