@@ -51,8 +51,8 @@ def accept_whole_state(model: torch.nn.Module) -> None:
 
 def _whole_item(operator: object, args: Any, kwargs: object) -> object:
     """Of a sum or a norm, torch would give a worker's own term."""
-    with torch.no_grad():
-        return args[0].full_tensor().item()
+    detached: Any = parts.like(args[0], parts.local(args[0]).detach())
+    return detached.full_tensor().item()
 
 
 def _draw_whole(operator: Any, args: Any, kwargs: Any) -> torch.Tensor:
