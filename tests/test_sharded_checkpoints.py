@@ -349,7 +349,8 @@ def test_no_worker_holds_more_than_its_share_and_one_tensor(tmp_path):
 
     call(1, work, False, ["save"])
     for tensors in call(3, work, True, ["save", "load 1", "load 2", "export", "load_weights"]):
-        assert max(tensors.values()) < 1.5, tensors
+        assert tensors.pop("export") < 2  # the tensor, and the shared memory through which its parts came
+        assert max(tensors.values()) < 1, tensors
 
 
 def counting(**options):
