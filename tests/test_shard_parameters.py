@@ -157,6 +157,33 @@ def test_gpt2_and_a_mixture_of_experts(workers, options, family):
     check(workers, functools.partial(causal_loop, family=family, splits=False), options, 1e-5)
 
 
+def attend_over_split_sequences(run):
+    torch.manual_seed(0)
+    model = nn.ModuleList([nn.Embedding(22, 10), Net(), nn.Linear(4, 22)])
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    model, optimizer, loader = run.prepare(model, optimizer, DataLoader(texts(), 4))
+    for batch in loader:
+        if isinstance(run, Plain):
+            ids, targets = batch["input_ids"], F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+            attend, count = F.scaled_dot_product_attention, None
+        else:
+            part, count = run.split_sequence(batch)
+            ids, targets = part["input_ids"], part["shift_labels"]
+            attend = functools.partial(abreast.sequence_attention, group=run.sequence_group)
+        heads = model[0](ids).unflatten(2, (2, 5)).transpose(1, 2)
+        mixed = attend(heads, heads, heads, is_causal=True).transpose(1, 2)
+        logits = model[2](model[1](mixed.reshape(-1, 5)).reshape(-1, 4))
+        run.backward(F.cross_entropy(logits, targets.flatten()), count)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@layouts((4, SHARDED | {"sequence_parallel": 2}, slow))
+def test_plain_modules_with_a_sequence_split(workers, options):
+    check(workers, attend_over_split_sequences, options)
+
+
 def generate_unevenly(options):
     plain, model = causal_model("llama").eval().to(device()), causal_model("llama").eval()
     with abreast.Run(timeout=30, **options) as run:
