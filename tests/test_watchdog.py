@@ -150,17 +150,35 @@ class CountingStore:
         return getattr(self.store, name)
 
 
-@pytest.mark.parametrize("stalled", [{0}, {63}, set(range(0, 64, 2)), set(range(63))], ids=len)
-def test_the_watchdogs_read_statuses_in_proportion_to_the_workers(stalled, monkeypatch):
-    """64 watchdogs in one process, on one store."""
-    store, connections = CountingStore(torch.distributed.HashStore()), []
+def watchdogs_in_one_process(size, stalled, store, monkeypatch):
+    """Their connections. All workers but the stalled ones have waited for a second."""
+    connections = []
     monkeypatch.setattr(watchdog._torch, "connect_to_store", lambda _: store)  # noqa: SLF001
-    for rank in range(64):
+    for rank in range(size):
         monkeypatch.setattr(watchdog, "dist", types.SimpleNamespace(group=types.SimpleNamespace(WORLD=store)))
         watchdog.dist.get_rank = lambda: rank  # noqa: B023
         connections.append(watchdog._Connection())  # noqa: SLF001
-        connections[-1].watches.append(watch := Watch("job", rank, range(64), 600))
+        connections[-1].watches.append(watch := Watch("job", rank, range(size), 600))
         watch._host_waits_since = None if rank in stalled else time.monotonic() - 1  # noqa: SLF001
+    return connections
+
+
+def test_a_worker_that_has_given_up_is_not_blamed_before_its_verdict_arrives(monkeypatch):
+    store = CountingStore(torch.distributed.HashStore())
+    first, stalled, last = watchdogs_in_one_process(3, {1}, store, monkeypatch)
+    first.watches[0].fail(StallError("waited for worker 1", [1]))
+    first.watches[0]._host_waits_since = None  # noqa: SLF001
+    for connection in (first, stalled):
+        connection._answer(connection.watches)  # noqa: SLF001
+    last.tick()
+    assert last.watches[0].defers
+    assert last.watches[0]._describe_stall(600, final=True).stalled == [1]  # noqa: SLF001
+
+
+@pytest.mark.parametrize("stalled", [{0}, {63}, set(range(0, 64, 2)), set(range(63))], ids=len)
+def test_the_watchdogs_read_statuses_in_proportion_to_the_workers(stalled, monkeypatch):
+    store = CountingStore(torch.distributed.HashStore())
+    connections = watchdogs_in_one_process(64, stalled, store, monkeypatch)
     for _ in range(2):
         store.statuses_read = 0
         for connection in connections:

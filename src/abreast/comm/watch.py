@@ -167,6 +167,8 @@ class Watch:
         failed_after, error = self._data_error
         # This is read last, so that it cannot belong to an earlier call.
         waiting = self.waiting_since is not None and self._latest.num_calls == latest.num_calls
+        # One that has given up on others is not stalled itself, and its verdict may still be on its way.
+        waiting |= isinstance(self.failure, StallError) and self.rank not in self.failure.stalled
         error = error if failed_after == latest.num_calls else ""
         return latest._replace(waiting=waiting, data_error=error, data_failed_after=failed_after)
 

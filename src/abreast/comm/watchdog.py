@@ -61,12 +61,13 @@ class _Connection:
         if questions != self._questions:
             self._questions = questions
             self._answer(watches)
-        for watch in asking:
-            self._read_statuses(watch)
         if verdicts != self._verdicts:
             self._verdicts = verdicts
             for watch in watches:
                 self._read_verdict(watch)
+        # Verdicts come first, since a worker that has left one may have closed its run by now.
+        for watch in asking:
+            self._read_statuses(watch)
 
     def _should_ask(self, watch: Watch) -> bool:
         """The longer a wait has lasted, the less often."""
