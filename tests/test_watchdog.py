@@ -164,8 +164,7 @@ def watchdogs_in_one_process(size, stalled, store, monkeypatch):
 
 
 def test_a_worker_that_has_given_up_is_not_blamed_before_its_verdict_arrives(monkeypatch):
-    store = CountingStore(torch.distributed.HashStore())
-    first, stalled, last = watchdogs_in_one_process(3, {1}, store, monkeypatch)
+    first, stalled, last = watchdogs_in_one_process(3, {1}, torch.distributed.HashStore(), monkeypatch)
     first.watches[0].fail(StallError("waited for worker 1", [1]))
     first.watches[0]._host_waits_since = None  # noqa: SLF001
     for connection in (first, stalled):
@@ -173,6 +172,28 @@ def test_a_worker_that_has_given_up_is_not_blamed_before_its_verdict_arrives(mon
     last.tick()
     assert last.watches[0].defers
     assert last.watches[0]._describe_stall(600, final=True).stalled == [1]  # noqa: SLF001
+
+
+def test_a_worker_that_ends_at_once_still_leaves_its_verdict(monkeypatch):
+    first, _, last = watchdogs_in_one_process(3, {1}, torch.distributed.HashStore(), monkeypatch)
+    ending = watchdog.Watchdog()
+    ending._connection = first  # noqa: SLF001
+    first.watches[0].fail(StallError("waited for worker 1", [1]))
+    ending._stop()  # noqa: SLF001
+    last.tick()
+    with pytest.raises(StallError, match="waited for worker 1"):
+        last.watches[0].check()
+
+
+def test_a_failed_run_of_another_thread_does_not_hide_the_stack(monkeypatch):
+    first, stalled = watchdogs_in_one_process(2, {1}, torch.distributed.HashStore(), monkeypatch)
+    failed = Watch("earlier job", 1, range(2), 600)
+    failed.thread = 0
+    failed.fail(StallError("waited for worker 0", [0]))
+    stalled._answer([failed, *stalled.watches])  # noqa: SLF001
+    first.tick()
+    error = first.watches[0]._describe_stall(600, final=True)  # noqa: SLF001
+    assert f"worker 1 is stalled at {__file__}" in str(error)
 
 
 @pytest.mark.parametrize("stalled", [{0}, {63}, set(range(0, 64, 2)), set(range(63))], ids=len)

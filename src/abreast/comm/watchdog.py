@@ -78,7 +78,7 @@ class _Connection:
 
     def _answer(self, watches: list[Watch]) -> None:
         call_state = {watch.name: watch.call_state() for watch in watches}
-        speaker = next((watch for watch in watches if call_state[watch.name].waiting), watches[-1])
+        speaker = next((watch for watch in watches if watch.waiting_since is not None), watches[-1])
         self._store.set(
             self._own_key, pickle.dumps(Status(time.monotonic_ns(), speaker.location(), call_state))
         )
@@ -158,6 +158,10 @@ class Watchdog:
             for watch in self._open_watches():
                 watch.examine_device()
             self._end_process_if_stalled()
+        # A process that ends with its verdict unsaid would be taken for a frozen one.
+        connection = self._connection
+        if connection is not None and any(map(connection.owes_verdict, connection.watches)):
+            self._tick()
 
     def _tick(self) -> None:
         connection = self._connection
