@@ -1,4 +1,4 @@
-"""`load_weights` and `export`, against safetensors and transformers themselves."""
+"""`load_weights` and `export`, against safetensors, transformers and PEFT themselves."""
 
 import json
 import resource
@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import safetensors.torch
 import torch
-from common import assert_close, everyone, rank
+from common import Plain, assert_close, everyone, rank
 from pool import call, on
 from test_sharded_checkpoints import LAYOUTS, Net, assert_pieces_of, layouts, pieces
 from torch import nn
@@ -295,3 +295,240 @@ def test_model_from_the_hub(tmp_path, name):
         )
         assert_close(ours.state_dict(), theirs.state_dict(), 0)
         assert_close(ours(TOKENS).logits, theirs(TOKENS).logits, 1e-3)
+
+
+LORA = {"r": 2, "target_modules": ["q_proj", "up_proj"]}
+CAUSAL = {"task_type": "CAUSAL_LM"}
+PROMPT = CAUSAL | {"num_virtual_tokens": 4}
+ADAPTERS = {  # the base, and by name the class and arguments of each adapter's configuration
+    "lora": ("llama", {"default": ("Lora", LORA | CAUSAL)}),
+    "no task": ("llama", {"default": ("Lora", LORA)}),
+    "several": (
+        "llama",
+        {
+            "default": ("Lora", LORA | CAUSAL | {"use_dora": True, "modules_to_save": ["input_layernorm"]}),
+            "other": ("Lora", CAUSAL | {"r": 5, "target_modules": ["v_proj"]}),
+        },
+    ),
+    "no default": ("llama", {"other": ("Lora", LORA | CAUSAL)}),
+    "embeddings": ("llama", {"default": ("Lora", CAUSAL | {"r": 2, "target_modules": ["embed_tokens"]})}),
+    "resized": ("llama", {"default": ("Lora", LORA | CAUSAL)}),
+    "head": ("llama", {"default": ("Lora", LORA | CAUSAL | {"modules_to_save": ["lm_head"]})}),
+    "tokens": ("llama", {"default": ("Lora", LORA | CAUSAL | {"trainable_token_indices": [3, 9]})}),
+    "all biases": ("gpt2", {"default": ("Lora", CAUSAL | {"r": 2, "bias": "all"})}),
+    "own biases": ("gpt2", {"default": ("Lora", CAUSAL | {"r": 2, "bias": "lora_only"})}),
+    "ia3": ("llama", {"default": ("IA3", CAUSAL)}),
+    "computed": (
+        "llama",
+        {"default": ("VBLoRA", LORA | CAUSAL | {"vector_length": 2, "save_only_topk_weights": True})},
+    ),
+    "prompt": ("llama", {"default": ("PromptTuning", PROMPT)}),
+    "encoder": ("llama", {"default": ("PromptEncoder", PROMPT | {"encoder_hidden_size": 7})}),
+    "prefix": (
+        "llama",
+        {"default": ("PrefixTuning", PROMPT | {"prefix_projection": True, "encoder_hidden_size": 7})},
+    ),
+}
+
+
+def save_base(case, folder):
+    if rank() == 0:
+        language_model(ADAPTERS[case][0]).save_pretrained(folder)
+    everyone(None)
+    return folder
+
+
+def adapted(case, base_folder):
+    """Every weight that PEFT has added is random, as after training."""
+    import peft
+
+    base = AutoModelForCausalLM.from_pretrained(base_folder)
+    torch.manual_seed(1)
+    if case == "resized":
+        base.resize_token_embeddings(41, mean_resizing=False)
+    own, model = set(base.parameters()), None
+    for name, (kind, arguments) in ADAPTERS[case][1].items():
+        config = getattr(peft, f"{kind}Config")(**arguments)
+        if model is None:
+            model = peft.get_peft_model(base, config, name)
+        else:
+            model.add_adapter(name, config)
+    for parameter in model.parameters():
+        if parameter.requires_grad or parameter not in own:
+            nn.init.normal_(parameter, std=0.3)
+    return model.eval()
+
+
+def files_in(folder):
+    """Each file's tensors or text. PEFT lists its sets in any order."""
+
+    def read(file):
+        if file.suffix == ".safetensors":
+            tensors = safetensors.torch.load_file(file)
+            return {name: (tensor.dtype, tensor.tolist()) for name, tensor in tensors.items()}
+        if file.suffix != ".json":
+            return file.read_text()
+        settings = json.loads(file.read_text())
+        return {key: sorted(value) if isinstance(value, list) else value for key, value in settings.items()}
+
+    return {str(file.relative_to(folder)): file.is_dir() or read(file) for file in folder.rglob("*")}
+
+
+def assert_exports_as_peft_saves(run, model, original, folder):
+    run.export(model, folder / "ours")
+    if rank() == 0:
+        original.save_pretrained(folder / "theirs")
+        assert files_in(folder / "ours") == files_in(folder / "theirs")
+
+
+def adapter_cases():
+    quick = [
+        ("several", "sharded"),
+        ("no task", "sharded"),
+        ("embeddings", "sharded"),
+        ("encoder", "sharded"),
+    ]
+    return [
+        pytest.param(case, layout, marks=[pytest.mark.slow] * ((case, layout) not in quick))
+        for layout in ("sharded", "alone")
+        for case in ADAPTERS
+    ] + [pytest.param("several", layout, marks=pytest.mark.slow) for layout in ("optimizer", "replicated")]
+
+
+@pytest.mark.parametrize(("case", "layout"), adapter_cases())
+def test_adapters_are_exported_as_peft_saves_them(tmp_path, case, layout):
+    def work():
+        import peft
+
+        base = save_base(case, tmp_path / "base")
+        original = adapted(case, base)
+        with abreast.Run(**LAYOUTS[layout][1]) as run:
+            model = run.prepare(adapted(case, base))
+            with torch.no_grad():
+                model(TOKENS.to(run.device))  # which leaves gathered weights behind
+                assert_exports_as_peft_saves(run, model, original, tmp_path)
+                assert_close(model(TOKENS.to(run.device)).logits, original(TOKENS).logits, 1e-6)
+        if rank() == 0 and case != "resized":  # which takes a base of the new size
+            folder = tmp_path / "ours" / ("other" if case == "no default" else "")
+            auto = peft.AutoPeftModel if case == "no task" else peft.AutoPeftModelForCausalLM
+            opened = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
+            for again in (opened, auto.from_pretrained(folder)):
+                assert_close(again(TOKENS).logits, original(TOKENS).logits, 1e-5)
+
+    call(LAYOUTS[layout][0], work)
+
+
+@on(3)
+def test_adapter_export_assembles_no_frozen_weight_and_training_goes_on(tmp_path):
+    from abreast.checkpoint import adapter_export
+
+    def train(run, model, optimizer):
+        run.backward(model(TOKENS.to(run.device)).logits.square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    base = save_base("lora", tmp_path / "base")
+    original, model = adapted("lora", base), adapted("lora", base)
+    plain_optimizer, optimizer = (torch.optim.SGD(each.parameters(), 0.5) for each in (original, model))
+    with abreast.Run(shard_parameters=True) as run:
+        run.prepare(model, optimizer)
+        for _ in range(2):
+            train(run, model, optimizer)
+            train(Plain(), original, plain_optimizer)
+            with mock.patch.object(adapter_export, "assemble", wraps=adapter_export.assemble) as assemble:
+                run.export(model, tmp_path / "ours")
+            assembled = [id(each.args[1]) for each in assemble.call_args_list]
+            assert assembled == [id(p) for p in model.parameters() if p.requires_grad]
+    if rank() == 0:
+        original.save_pretrained(tmp_path / "theirs")
+        ours, theirs = (tmp_path / name / "adapter_model.safetensors" for name in ("ours", "theirs"))
+        assert_close(safetensors.torch.load_file(ours), safetensors.torch.load_file(theirs), 1e-6)
+
+
+@pytest.mark.slow
+@on(1, 2, 3)
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("compiled", ["model", "base", "blocks"])
+def test_adapters_of_a_compiled_model_keep_their_plain_names(tmp_path, compiled, shard):
+    base = save_base("several", tmp_path / "base")
+    model = adapted("several", base)
+    if compiled == "blocks":
+        layers = model.get_base_model().model.layers
+        for number, layer in enumerate(layers):
+            layers[number] = torch.compile(layer, backend="eager")
+    elif compiled == "base":
+        model.base_model.model = torch.compile(model.base_model.model, backend="eager")
+    with abreast.Run(shard_parameters=shard) as run:
+        model = run.prepare(model)
+        if compiled == "model":
+            model = torch.compile(model, backend="eager")
+        keys = list(model.state_dict())
+        assert_exports_as_peft_saves(run, model, adapted("several", base), tmp_path)
+        assert list(model.state_dict()) == keys
+
+
+@pytest.mark.slow
+@on(3)
+def test_adapter_that_transformers_added_is_exported_as_it_saves_it(tmp_path):
+    import peft
+
+    def build():
+        model = language_model("llama")
+        model.add_adapter(peft.LoraConfig(**LORA, init_lora_weights=False))
+        return model
+
+    original = build()
+    with abreast.Run(shard_parameters=True) as run:
+        assert_exports_as_peft_saves(run, run.prepare(build()), original, tmp_path)
+    assert (tmp_path / "ours/adapter_model.safetensors").exists()
+
+
+@on(3)
+def test_failed_adapter_export_leaves_the_folder_as_it_was(tmp_path):
+    base, folder = save_base("head", tmp_path / "base"), tmp_path / "ours"
+    with abreast.Run(shard_parameters=True) as run:
+        if rank() == 0:
+            folder.mkdir()
+            (folder / "README.md").write_text("My own words.")
+            (folder / "other").write_text("in the way")
+        run.export(run.prepare(adapted("lora", base)), folder)
+        before = files_in(folder)
+        assert "My own words." in before["README.md"] and "library_name: peft" in before["README.md"]
+        with pytest.raises(OSError, match="cannot write an export"):
+            run.export(run.prepare(adapted("several", base)), folder)
+        model, limits = run.prepare(adapted("head", base)), resource.getrlimit(resource.RLIMIT_FSIZE)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+        try:
+            with pytest.raises(OSError, match="cannot write an export"):
+                run.export(model, folder)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        with mock.patch("peft.get_peft_model_state_dict", side_effect=ValueError("PEFT refuses")):
+            with pytest.raises(ValueError, match="PEFT refuses"):
+                run.export(model, folder)
+        assert files_in(folder) == before
+        everyone(None)
+        assert_exports_as_peft_saves(run, model, adapted("head", base), tmp_path / "afterwards")
+
+
+@on(3)
+def test_load_weights_refuses_an_adapter_and_its_cure_works(tmp_path):
+    import peft
+
+    base, folder = save_base("lora", tmp_path / "base"), tmp_path / "adapter"
+    original = adapted("lora", base)
+    with abreast.Run(shard_parameters=True) as run:
+        run.export(run.prepare(adapted("lora", base)), folder)
+        with abreast.empty_parameters():
+            model = language_model("llama")
+        model = run.prepare(peft.get_peft_model(model, peft.LoraConfig(**LORA, **CAUSAL)))
+        for source in (folder, folder / "adapter_model.safetensors", tmp_path):
+            with pytest.raises(abreast.AbreastError, match=r"adapter holds a PEFT adapter.*load_adapter"):
+                run.load_weights(model, source)
+        run.load_weights(model, base)
+        model.load_adapter(str(folder), "default", is_trainable=True)
+        assert_holds(model, original.state_dict())
+        run.export(run.prepare(language_model("llama")), folder)
+        with pytest.warns(UserWarning, match="also holds a PEFT adapter, which was left out"):
+            run.load_weights(model, folder)

@@ -2,14 +2,38 @@
 
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from abreast import rng, unloaded
+from abreast.checkpoint.folder import WEIGHTS
+from abreast.checkpoint.huggingface import INDEX, plain_module
 from abreast.comm import Call, Op, WorkerGroup
+from abreast.errors import CheckpointError, warn
 
 _WRAPPED = ".base_layer."
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def refuse_saved_adapter(path: Path) -> None:
+    """Its weights mean nothing without its configuration, which only PEFT can apply."""
+    if path.name == _ADAPTER_WEIGHTS:
+        folder = path.parent
+    elif any((path / name).exists() for name in (WEIGHTS, INDEX)):
+        if (path / _ADAPTER_WEIGHTS).exists():
+            warn(f"{path} also holds a PEFT adapter, which was left out; load it with model.load_adapter")
+        return
+    elif found := [*path.glob(_ADAPTER_WEIGHTS), *sorted(path.glob(f"*/{_ADAPTER_WEIGHTS}"))]:
+        folder = found[0].parent
+    else:
+        return
+    raise CheckpointError(
+        f"{folder} holds a PEFT adapter, which load_weights does not read. Nothing was changed; give "
+        f"load_weights the base model's weights, and then call model.load_adapter({str(folder)!r}, "
+        "'default', is_trainable=True) on every worker, or use PeftModel.from_pretrained before prepare"
+    )
 
 
 def base_for(model: torch.nn.Module, stored_names: Collection[str]) -> torch.nn.Module | None:
@@ -21,7 +45,7 @@ def base_for(model: torch.nn.Module, stored_names: Collection[str]) -> torch.nn.
         or any(_WRAPPED in name for name in stored_names)
     ):
         return None
-    return model.get_base_model()  # type: ignore[no-any-return]
+    return plain_module(model.get_base_model())
 
 
 def name_in_base(key: str) -> str | None:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from abreast import _torch
-from abreast.checkpoint import files, huggingface, tree
+from abreast.checkpoint import adapter_export, files, huggingface, tree
 from abreast.checkpoint.checks import check_loaded
 from abreast.checkpoint.folder import WEIGHTS
 from abreast.checkpoint.huggingface import INDEX, Group, Weights
@@ -18,10 +17,27 @@ from abreast.errors import CheckpointError, warn
 
 
 def export(workers: WorkerGroup, model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Worker 0 writes `model.safetensors` in `folder`, and a transformers model's configuration."""
-    root, model = Path(folder).expanduser(), _torch.compiler.uncompiled(model)
+    """Worker 0 writes a PEFT model's adapters in `folder`, and all weights of any other model."""
+    root, model = Path(folder).expanduser(), huggingface.plain_module(model)
     with workers.fail_together(Call(Op.SAVE, "export")):
         check_loaded(model, "export")
+    if not adapter_export.has_adapters(model):
+        _export_weights(workers, model, root)
+        return
+    replacements = adapter_export.assemble_saved(workers, model)
+    with (
+        partial_folder(workers, root, "an export") as partial,
+        workers.fail_together(Call(Op.SAVE, "writing adapters"), patient=True),
+        writing(root, "an export"),
+    ):
+        if workers.rank == 0:
+            adapter_export.write(model, replacements, partial)
+            _move_out(partial)
+
+
+def _export_weights(workers: WorkerGroup, model: torch.nn.Module, root: Path) -> None:
+    """`model.safetensors`, and a transformers model's configuration."""
+    with workers.fail_together(Call(Op.SAVE, "laying out an export")):
         groups = huggingface.groups_for_file(model, _weights_of(model))
         groups.sort(key=lambda group: -max(t.dtype.itemsize for t in group.in_file.values()))  # to align all
         outline: tree.Tensors = {name: t for group in groups for name, t in group.in_file.items()}
@@ -63,7 +79,15 @@ def _converted(groups: list[Group], wholes: Iterator[Weights]) -> Iterator[torch
 
 def _move_out(partial: Path) -> None:
     """The weights go last: in a new folder, they show that the export is complete."""
-    for file in sorted(partial.iterdir(), key=lambda file: file.name == WEIGHTS):
+    places = {
+        file: partial.parent / file.relative_to(partial) for file in partial.rglob("*") if file.is_file()
+    }
+    for file, place in places.items():  # what can fail comes before the first move
         files.sync(file)
-        file.replace(partial.parent / file.name)
-    files.sync(partial.parent)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if place.is_dir():
+            raise CheckpointError(f"{place} is a folder; move it away, or export to another place")
+    for file in sorted(places, key=lambda file: (file.suffix == ".safetensors", -len(file.parts))):
+        file.replace(places[file])
+    for parent in {place.parent for place in places.values()} | {partial.parent}:
+        files.sync(parent)

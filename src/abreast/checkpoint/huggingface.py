@@ -41,6 +41,11 @@ def plain_name(key: str) -> str:
     return key.replace("_orig_mod.", "")
 
 
+def plain_module(module: torch.nn.Module) -> torch.nn.Module:
+    """Without `torch.compile`'s wrapper. `getattr` would go through a PEFT model to its compiled base."""
+    return dict(module.named_children()).get("_orig_mod", module)
+
+
 def under_model_names(
     model: torch.nn.Module, stored: dict[str, Stored], names: Collection[str]
 ) -> dict[str, Stored]:
@@ -106,6 +111,11 @@ def groups_for_file(model: torch.nn.Module, weights: Weights) -> list[Group]:
     return [
         Group(own, convert({n: _outline(t) for n, t in own.items()}), convert) for own in together.values()
     ]
+
+
+def holds_adapters(model: torch.nn.Module) -> bool:
+    """Whether `add_adapter` or `load_adapter` has put PEFT's layers into a transformers model."""
+    return _is_pretrained(model) and bool(model._hf_peft_config_loaded)
 
 
 def write_configuration(model: torch.nn.Module, folder: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from abreast import _torch, parts, unloaded
+from abreast import parts, unloaded
 from abreast.checkpoint import adapters, checks, huggingface, sources
 from abreast.checkpoint.stored import Stored, read_like
 from abreast.comm import Call, Op, WorkerGroup
@@ -15,11 +15,12 @@ from abreast.errors import CheckpointError, warn
 
 def load_weights(workers: WorkerGroup, model: torch.nn.Module, source: str | os.PathLike[str]) -> None:
     """`source` is a safetensors file, a Hugging Face folder, or the name of a model on the hub."""
-    model = _torch.compiler.uncompiled(model)
+    model = huggingface.plain_module(model)
     path = sources.locate(workers, source)
     with workers.fail_together(Call(Op.LOAD, "checking weights")):
         if any(parameter.is_meta for parameter in model.parameters()):
             raise CheckpointError("the model has no storage yet; pass it to run.prepare before load_weights")
+        adapters.refuse_saved_adapter(path)
         stored = sources.tensors_at(path)
         base = adapters.base_for(model, stored)
         target = model if base is None else base
