@@ -10,6 +10,8 @@ _COMMANDS = {
     "launch": ("abreast.launcher.job", "run a script on several workers"),
     "verify": ("abreast.cli.verify", "check that a script gives the same weights on 1 worker and on several"),
     "doctor": ("abreast.cli.doctor", "show the devices and the link, and whether compression would pay"),
+    "inspect": ("abreast.cli.inspect", "list the checkpoints in a folder, and check their checksums"),
+    "export": ("abreast.cli.export", "write the models of a checkpoint as whole safetensors files"),
 }
 
 
@@ -18,7 +20,7 @@ def main() -> int:
     if command in ("-h", "--help"):
         print("usage: abreast COMMAND [--help] ...\n")
         for name, (_, summary) in _COMMANDS.items():
-            print(f"  {name}  {summary}")
+            print(f"  {name:<7}  {summary}")
         return 0
     if command == "--version":
         print(__version__)

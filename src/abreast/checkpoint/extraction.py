@@ -1,0 +1,102 @@
+"""Copying the models of a checkpoint into whole safetensors files, a block at a time, in one process."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from abreast.checkpoint import catalog, files
+from abreast.checkpoint.stored import Piece, Stored
+from abreast.checkpoint.writing import writing
+from abreast.errors import CheckpointError
+
+_BLOCK_BYTES = 1 << 22
+
+Weights = dict[str, torch.Tensor | Stored]
+
+
+def file_name(number: int) -> str:
+    return f"model_{number}.safetensors" if number else "model.safetensors"
+
+
+def split_by_fitness(state: Mapping[str, object]) -> tuple[Weights, dict[str, str]]:
+    """The entries of a `state_dict` that safetensors can hold, and what each of the others is."""
+    weights: Weights = {}
+    unfit = {}
+    for key, value in state.items():
+        if not isinstance(value, (torch.Tensor, Stored)):
+            unfit[key] = f"of type {type(value).__name__}"
+        elif isinstance(value, torch.Tensor) and value.is_sparse:
+            unfit[key] = "sparse"
+        elif value.dtype not in files.DTYPE_NAMES:
+            unfit[key] = f"of dtype {value.dtype}"
+        elif key == "__metadata__":
+            unfit[key] = "a name that safetensors reserves"
+        else:
+            weights[key] = value
+    return weights, unfit
+
+
+def check_outside_checkpoints(file: Path) -> None:
+    """Links are followed: `save_state` leaves one that leads to the weights inside its checkpoint."""
+    for parent in (*file.parent.resolve().joinpath(file.name).parents, *file.resolve().parents):
+        if catalog.is_checkpoint(parent):
+            raise CheckpointError(
+                f"{file} leads into the checkpoint {parent}, which must not change; export to another place"
+            )
+
+
+def write(root: Path, content: Mapping[str, Weights]) -> None:
+    """These files, by name, are moved into `root` when all are complete. The first goes last."""
+    for name in content:
+        check_outside_checkpoints(root / name)
+        if (root / name).is_dir():
+            raise CheckpointError(f"{root / name} is a folder; move it away, or export to another place")
+    with writing(root, "an export"):
+        root.mkdir(parents=True, exist_ok=True)
+        # It is no hidden folder of the kind that saves use, so a job may go on saving in `root`.
+        with tempfile.TemporaryDirectory(prefix=".abreast-export-", dir=root) as partial:
+            for name, weights in content.items():
+                _write_file(Path(partial, name), weights)
+            for name in reversed(list(content)):
+                Path(partial, name).replace(root / name)
+        files.sync(root)
+
+
+def _write_file(path: Path, weights: Weights) -> None:
+    outlines = files.in_file_order(
+        {key: torch.empty(value.shape, dtype=value.dtype, device="meta") for key, value in weights.items()}
+    )
+    blocks = itertools.chain.from_iterable(_blocks_of(weights[key]) for key in outlines)
+    files.write(path, files.safetensors_chunks(files.safetensors_header(outlines), blocks))
+
+
+def _blocks_of(tensor: torch.Tensor | Stored) -> Iterator[torch.Tensor]:
+    """Its values in order. One that does not lie in its files as pieces can only be read whole."""
+    if isinstance(tensor, torch.Tensor):
+        yield tensor
+    elif not tensor.pieces or tensor.shape.numel() * tensor.dtype.itemsize <= _BLOCK_BYTES:
+        yield tensor.read()
+    elif num_rows := _BLOCK_BYTES // (tensor.shape[1:].numel() * tensor.dtype.itemsize):
+        length, *row_shape = tensor.shape
+        for start in range(0, length, num_rows):
+            stop = min(start + num_rows, length)
+            block = torch.empty(stop - start, *row_shape, dtype=tensor.dtype)
+            tensor.read_into(block, (slice(start, stop), *(slice(0, size) for size in row_shape)))
+            yield block
+    else:  # `read_into` takes in whole rows, and one of these is too long
+        for index in range(tensor.shape[0]):
+            yield from _blocks_of(_row_of(tensor, index))
+
+
+def _row_of(tensor: Stored, index: int) -> Stored:
+    """As `tensor[index]`, without reading it."""
+    pieces = []
+    for piece in tensor.pieces:
+        rows, *others = piece.box
+        if rows.start <= index < rows.stop:
+            row_bytes = torch.Size(axis.stop - axis.start for axis in others).numel() * tensor.dtype.itemsize
+            pieces.append(Piece(piece.file, piece.offset + (index - rows.start) * row_bytes, tuple(others)))
+    return Stored(tensor.dtype, tensor.shape[1:], pieces)

@@ -1,0 +1,72 @@
+"""`abreast export`: write the models of the newest whole checkpoint as whole safetensors files.
+
+It starts no workers, and needs neither the models' code nor the memory to hold them.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from abreast.checkpoint import catalog, extraction, format2
+from abreast.checkpoint.huggingface import INDEX
+from abreast.cli import output
+from abreast.errors import CheckpointError
+
+_NAME = "abreast export"
+_warn = functools.partial(output.warn, _NAME)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = output.Parser(_NAME, description=__doc__, allow_abbrev=False)
+    parser.add_argument("folder", metavar="FOLDER", type=Path, help="a folder of checkpoints, or one of them")
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        type=Path,
+        help="a folder for model.safetensors, model_1.safetensors and so on, "
+        "or a file whose name ends in .safetensors, for the first model alone",
+    )
+    args = parser.parse_args(argv)
+    with output.errors_as_one_line(_NAME):
+        _export(args.folder.expanduser(), args.out.expanduser())
+    return 0
+
+
+def _export(source: Path, out: Path) -> None:
+    is_one_file = out.name.endswith(".safetensors")
+    first = out if is_one_file else out / extraction.file_name(0)
+    root = first.parent
+    if root.exists() and not root.is_dir():
+        raise CheckpointError(f"{root} is a file; give a folder, or a name that ends in .safetensors")
+    extraction.check_outside_checkpoints(first)  # before the checksums, which may take minutes
+    path, manifest = catalog.newest_whole(source, _warn)
+    state = format2.read(path, manifest)
+    if not (num_models := len(state["models"])):
+        raise CheckpointError(f"{path} holds no model; give the checkpoint of a run that prepared one")
+    names = [first.name] if is_one_file else [extraction.file_name(number) for number in range(num_models)]
+    content = {name: _weights_of(state, number) for number, name in enumerate(names)}
+    extraction.write(root, content)
+    for name, weights in content.items():
+        output.say(f"wrote {root / name}: {output.tensors_and_values(weights.values())}, from {path}")
+    if len(names) < num_models:
+        _warn(f"only the first of {num_models} models was written; give a folder as OUT to get them all")
+    if state.get("parameters"):
+        _warn(f"left out, because they belong to no model: {', '.join(state['parameters'])}")
+    if not is_one_file:
+        for older in (root / INDEX, root / extraction.file_name(num_models)):
+            if older.exists():
+                _warn(f"{older} is not of this export; delete it if it is left from an older one")
+
+
+def _weights_of(state: Mapping[str, Any], number: int) -> extraction.Weights:
+    """What can be written of a model. The rest gets a warning."""
+    weights, unfit = extraction.split_by_fitness(state["models"][number])
+    for key, reason in unfit.items():
+        _warn(f"{key} of model {number} is left out, because safetensors cannot hold it: it is {reason}")
+    if frozen := output.frozen_parameters(state, number):
+        _warn(
+            f"model {number} was saved with frozen=False, which left out {frozen}; load the weights that "
+            "the run began with, and then this export with strict=False"
+        )
+    return weights

@@ -1,0 +1,69 @@
+"""What `abreast inspect` and `abreast export` print. Names from a checkpoint are text that anyone wrote."""
+
+import argparse
+import contextlib
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TextIO
+
+import torch
+
+from abreast.checkpoint.stored import Stored
+from abreast.errors import CheckpointError
+from abreast.launcher.arguments import fail
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        fail(self.prog, _printable(f"{message} (see `{self.prog} --help`)", sys.stderr))
+
+
+@contextlib.contextmanager
+def errors_as_one_line(program: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OSError) as error:
+        fail(program, _printable(str(error), sys.stderr))
+
+
+def say(line: str) -> None:
+    print(_printable(line, sys.stdout), flush=True)
+
+
+def warn(program: str, message: str) -> None:
+    print(_printable(f"{program}: warning: {message}", sys.stderr), file=sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    ending = "" if number == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+def size(num_bytes: int) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if num_bytes >= scale:
+            return f"{num_bytes / scale:.1f} {unit}"
+    return counted(num_bytes, "byte")
+
+
+def tensors_and_values(entries: Iterable[object]) -> str:
+    """Entries that are not tensors do not count."""
+    return _with_values("tensor", [e.shape for e in entries if isinstance(e, (torch.Tensor, Stored))])
+
+
+def frozen_parameters(state: Mapping[str, Any], number: int) -> str:
+    """Those that `save(frozen=False)` left out of a model, or an empty text."""
+    left_out = state["frozen"][number] if state.get("frozen") else {}
+    return _with_values("frozen parameter", [e["shape"] for e in left_out.values()]) if left_out else ""
+
+
+def _with_values(noun: str, shapes: Sequence[Sequence[int]]) -> str:
+    return f"{counted(len(shapes), noun)} with {counted(sum(map(math.prod, shapes)), 'value')}"
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    """Control characters, line breaks and what the stream cannot encode become escapes, as in Python."""
+    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
