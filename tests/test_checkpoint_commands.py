@@ -1,6 +1,5 @@
 """`abreast inspect` and `abreast export`, against the saved models themselves and safetensors' own reader."""
 
-import inspect
 import json
 import os
 import re
@@ -285,16 +284,7 @@ def test_control_characters_in_names_are_escaped(command):
 def test_frozen_parameters_that_were_left_out_are_counted(command):
     model = mlp()
     model[0].requires_grad_(False)
-    if "frozen" in inspect.signature(abreast.Run.save).parameters:
-        save("all", model, frozen=False)
-    else:
-
-        def leave_out(state):
-            shapes = {"0.weight": [8, 5], "0.bias": [8]}
-            state["frozen"] = [{k: {"dtype": "F32", "shape": s, "checksum": 0} for k, s in shapes.items()}]
-            state["models"] = [{key: node for key, node in state["models"][0].items() if key not in shapes}]
-
-        rewrite(save("all", model), leave_out)
+    save("all", model, frozen=False)
     described = rows(command("inspect", "all")[1])["model 0"]
     assert described == "4 tensors with 90 values; left out: 2 frozen parameters with 48 values"
     code, _, errors = command("export", "all", "out")

@@ -35,8 +35,8 @@ def setup(width=8, loader=None, optimizer=torch.optim.Adam):
     return run, *run.prepare(model, optimizer(model.parameters(), 0.01), loader or shuffled())
 
 
-def update(run, model, optimizer, *_):
-    run.backward(model(torch.ones(1, 5).float()).sum())
+def update(run, model, optimizer, loader):
+    run.backward(model(next(iter(loader))[0].float()).mean())
     optimizer.step()
     optimizer.zero_grad()
 
@@ -161,7 +161,9 @@ def test_pruning_deletes_only_what_we_wrote(tmp_path, two_saved):
     for folder in strangers[:2]:
         folder.mkdir()
     shutil.copytree(two_saved[1][0], strangers[2])
-    newest = setup()[0].save(tmp_path, keep=1)  # at a lower step, as after a rollback
+    run = setup()[0]
+    run.load(two_saved[0][0])
+    newest = run.save(tmp_path, keep=1)  # at a lower step, after this rollback
     assert set(tmp_path.iterdir()) == {*strangers, two_saved[0][0], newest}
 
 
@@ -172,7 +174,7 @@ def test_full_disk_is_an_error_on_all_and_loses_nothing(tmp_path):
         model, optimizer, loader = run.prepare(model, torch.optim.Adam(model.parameters()), shuffled())
         paths, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        for batch, room in zip(loader, [None, 0, 50_000, 150_000], strict=False):
+        for batch, room in zip(loader, [None, 0, 50_000, 88_000], strict=False):
             run.backward(mse(model, batch))
             optimizer.step()
             if room is None:

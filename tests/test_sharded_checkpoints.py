@@ -147,7 +147,7 @@ def manifest_of(path):
 @pytest.mark.parametrize("resumer", layouts(*LAYOUTS))
 def test_saved_on_one_layout_and_resumed_on_another(tmp_path, saver, resumer):
     path = leg(saver, tmp_path, stop=1)[0]
-    assert manifest_of(path)["version"] == (1 if saver in ("alone", "optimizer") else 2)
+    assert (path / "model.safetensors").exists() == (saver in ("alone", "optimizer"))
     assert_pieces_of(leg(resumer, tmp_path, empty=resumer != "optimizer"), unbroken())
 
 

@@ -12,7 +12,7 @@ from abreast.comm import WorkerGroup
 from abreast.compression import Compressor
 from abreast.compression.torch_hook import CommHook
 from abreast.errors import check_choice, check_positive
-from abreast.registry import Stateful
+from abreast.stateful import Stateful
 from abreast.step.ddp import DdpController, DdpJoinable, DdpOptions
 from abreast.step.join import Join
 

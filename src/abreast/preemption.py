@@ -1,4 +1,4 @@
-"""Turning SIGTERM and SIGUSR1 into a request to stop at the next update."""
+"""Turning SIGTERM and SIGUSR1 into a request to stop at the next update, or into a later death."""
 
 import contextlib
 import multiprocessing
@@ -13,6 +13,8 @@ from typing import Any
 from abreast import _fork_server
 
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+
+_awaited: set[threading.Thread] = set()  # by a process that is told to die
 
 
 class StopRequest:
@@ -37,6 +39,35 @@ class StopRequest:
         self.heard = True
         if callable(previous := self._previous.get(number)):
             previous(number, frame)
+
+
+def delay_death_for(thread: threading.Thread) -> None:
+    """A signal that would end the process at once now does so when the thread has finished."""
+    _awaited.add(thread)
+    _replace_handler(signal.SIG_DFL, _die_later)
+
+
+def stop_delaying_for(thread: threading.Thread) -> None:
+    _awaited.discard(thread)
+    if not _awaited:
+        _replace_handler(_die_later, signal.SIG_DFL)
+
+
+def _replace_handler(old: Any, new: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in SIGNALS:
+            if signal.getsignal(number) == old:
+                signal.signal(number, new)
+
+
+def _die_later(number: int, frame: FrameType | None) -> None:
+    if signal.getsignal(number) != _die_later:
+        return  # a newer handler has called it, and means the process to live
+    for thread in list(_awaited):
+        if thread.is_alive():
+            thread.join()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 @contextlib.contextmanager

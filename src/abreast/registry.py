@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
@@ -11,13 +11,9 @@ from abreast import _torch, parts
 from abreast.data.position import Position
 from abreast.optim.prepared import PreparedOptimizer
 from abreast.parameters import ParameterTable, parameters_of
+from abreast.stateful import Stateful
 
 T = TypeVar("T")
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Placement(enum.Enum):

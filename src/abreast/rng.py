@@ -9,6 +9,7 @@ import torch
 
 CPU = torch.device("cpu")
 State = dict[str, Any]
+AnyGenerator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
 _numpy: Any = np.random
 # A generator that nobody has seeded has 64 random bits, others in each process. A script that seeds before
 # it imports us all but always uses a small number.
@@ -43,6 +44,22 @@ def set_state(state: State, device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def state_of(generator: AnyGenerator) -> object:
+    """For a generator of the user's own."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state_of(generator: AnyGenerator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def seed_of(torch_state: torch.Tensor) -> int | None:

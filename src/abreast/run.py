@@ -13,9 +13,8 @@ from tqdm.auto import tqdm
 
 from abreast import compression as compressors
 from abreast import supervision
-from abreast.checkpoint import export, pretrained
-from abreast.checkpoint.run_state import RunState
-from abreast.checkpoint.store import Store
+from abreast.checkpoint.frozen import Untrained
+from abreast.checkpoint.keeper import Keeper
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
@@ -25,11 +24,12 @@ from abreast.errors import check_choice, check_positive
 from abreast.layers.autocast import autocast
 from abreast.optim.clip import clip_grad_norm_
 from abreast.preparing import Preparer
-from abreast.registry import Registry, Stateful, items
+from abreast.registry import Registry, items
 from abreast.report import Log, plain_values
 from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
 from abreast.sharding.models import ShardedModels
+from abreast.stateful import Registrable, as_stateful
 from abreast.step.controller import StepController
 from abreast.step.coupled import CoupledBackward, Encode
 from abreast.step.gatherer import Gatherer
@@ -126,15 +126,17 @@ class Run:
             None if settings.seed is None else int(settings.seed), self.device, settings.tensor_parallel
         )
         self._observers = supervisor.choose_observers(log, workers, registry, loading.progress)
+        untrained = Untrained(registry, workers)
         self._controller = controller = StepController(
-            topology, registry, settings, loading, self._make_sync, self._observers
+            topology, registry, settings, loading, self._make_sync, [untrained, *self._observers]
         )
         self._gatherer = Gatherer(workers, controller)
         self._coupled = CoupledBackward(topology, controller, loading, settings.precision is not None)
         self._sequences = SequenceParallel(topology)
         self._preparer = Preparer(topology, registry, controller, self._sequences, sharded, loading, settings)
-        state = RunState(topology, registry, controller, loading)
-        self._checkpoints = supervisor.choose_checkpoints(Store(workers, state))
+        self._keeper = Keeper(
+            topology, registry, controller, loading, sharded, untrained, supervisor.choose_checkpoints
+        )
 
         self._started = time.monotonic()
         self._waited_at_start, self._sent_at_start = workers.watch.wait_seconds, topology.bytes_sent
@@ -303,43 +305,43 @@ class Run:
         part, num_targets = self._sequences.split(batch)
         return part, 0 if self._controller.tracker.is_filler_batch(batch) else num_targets
 
-    def register(self, **objects: Stateful) -> None:
-        """Add objects with `state_dict` and `load_state_dict` to checkpoints, under these names."""
-        for name, item in objects.items():
-            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-                raise TypeError(
-                    f"cannot register {name}, a {type(item).__name__}; give it state_dict and load_state_dict"
-                )
-        for name, item in objects.items():
+    def register(self, **objects: Registrable) -> None:
+        """Add objects to checkpoints: dicts, random generators, and whatever has a `state_dict`."""
+        for name, item in {name: as_stateful(name, item) for name, item in objects.items()}.items():
             self._registry.register(name, item)
 
-    def save(self, folder: str | os.PathLike[str], *, keep: int | None = 2) -> Path:
+    def save(
+        self, folder: str | os.PathLike[str], *, keep: int | None = 2, wait: bool = True, frozen: bool = True
+    ) -> Path:
         """Write a new checkpoint into `folder`, and return its path. Every worker must call it.
 
-        Older ones are then pruned to `keep` in all; None keeps every one.
+        Args:
+            keep: this run's checkpoints in `folder` are then pruned to so many; None keeps every one.
+            wait: False returns once the state is copied, before the path exists. The next `save`, `load`,
+                `export` or `close` waits for the write, and raises its error.
+            frozen: False leaves out the parameters that never trained.
         """
-        if self._workers.transport.is_queued:
-            with self._workers.fail_together(Call(Op.SAVE, "checking weights")):
-                self._controller.late_checks.check_weights_now()
-        return self._checkpoints.save(folder, keep)
+        return self._keeper.save(folder, keep, wait, frozen)
 
-    def load(self, folder: str | os.PathLike[str], *, missing_ok: bool = False) -> bool:
-        """Continue from the newest whole checkpoint, and say if there was one. Every worker must call it."""
-        self._sharded.before_change(Call(Op.LOAD))
-        self._controller.tracker.note_load()
-        return self._checkpoints.load(folder, missing_ok)
+    def load(
+        self, folder: str | os.PathLike[str], *, missing_ok: bool = False, only: str | None = None
+    ) -> bool:
+        """Continue from the newest whole checkpoint, and say if there was one. Every worker must call it.
+
+        With `only="models"`, it takes the weights and buffers, and nothing else.
+        """
+        return self._keeper.load(folder, missing_ok, only)
 
     def load_weights(self, model: torch.nn.Module, source: str | os.PathLike[str]) -> None:
         """Fill a prepared model from a safetensors file, a Hugging Face folder or a hub name.
 
         Each worker reads only its own part. Every worker must call it.
         """
-        self._sharded.before_change(Call(Op.LOAD, "weights"))
-        pretrained.load_weights(self._workers, model, source)
+        self._keeper.load_weights(model, source)
 
     def export(self, model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
         """Write whole weights as safetensors, as `from_pretrained` reads them. Every worker must call it."""
-        export.export(self._workers, model, folder)
+        self._keeper.export(model, folder)
 
     def print(self, *values: Any, **options: Any) -> None:
         """`print` on worker 0, without breaking a progress bar."""
@@ -379,30 +381,31 @@ class Run:
         }
 
     def close(self) -> None:
-        """Check the replicas, say where this worker's time went, and undo what `prepare` changed."""
+        """Check the replicas, finish a save, say where the time went, and undo what `prepare` changed."""
         self._close(check=True)
 
     def _close(self, check: bool) -> None:
         if self._closed:
             return
         self._closed = True
-        try:
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self._release)
+            afterwards.callback(self._keeper.close)
             if check:
                 self._sharded.finish_serving()
                 self._controller.tracker.fillers.warn_of_ended(closing=True)
                 self._controller.late_checks.check_weights_now()
                 self._controller.replicas.check_at_close()
-        finally:
-            if self.step:
-                line = (
-                    "{data_seconds:.1f} s data, {compute_seconds:.1f} s compute, {wait_seconds:.1f} s waiting"
-                )
-                sys.stderr.write(f"worker {self.rank}: {line.format(**self.stats())}\n")
-            for observer in self._observers:
-                observer.close()
-            self._controller.close()
-            self._sequences.release()
-            self._sharded.release()
-            self._topology.close()
-            if self._determinism is not None:
-                self._determinism.release()
+
+    def _release(self) -> None:
+        if self.step:
+            line = "{data_seconds:.1f} s data, {compute_seconds:.1f} s compute, {wait_seconds:.1f} s waiting"
+            sys.stderr.write(f"worker {self.rank}: {line.format(**self.stats())}\n")
+        for observer in self._observers:
+            observer.close()
+        self._controller.close()
+        self._sequences.release()
+        self._sharded.release()
+        self._topology.close()
+        if self._determinism is not None:
+            self._determinism.release()

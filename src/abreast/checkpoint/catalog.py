@@ -1,14 +1,11 @@
 """Finding and verifying checkpoints in one process, with no run and no workers."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from abreast.checkpoint import folder
 from abreast.errors import CheckpointError
-
-_NAME = re.compile(r"checkpoint-\d{6,}-step-\d+")
 
 
 def checkpoints_at(root: Path) -> list[Path]:
@@ -19,7 +16,7 @@ def checkpoints_at(root: Path) -> list[Path]:
         raise CheckpointError(f"{root} is a file; give the folder that run.save wrote to")
     if paths := folder.newest_first(root):
         return paths
-    if (root / folder.MANIFEST).exists() or _NAME.fullmatch(root.name):
+    if (root / folder.MANIFEST).exists() or folder.is_checkpoint_name(root.name):
         return [root]
     raise CheckpointError(f"there is no checkpoint in {root}; give the folder that run.save wrote to")
 
@@ -55,7 +52,7 @@ def faults_of(path: Path, manifest: dict[str, Any]) -> list[str]:
 
 def is_checkpoint(path: Path) -> bool:
     """A damaged one is known by its name, and a renamed one by its manifest. It need not exist."""
-    if _NAME.fullmatch(path.name):
+    if folder.is_checkpoint_name(path.name):
         return True
     try:
         folder.read_manifest(path)

@@ -20,7 +20,8 @@ def explained() -> Iterator[None]:
     except CheckpointError as error:
         raise CheckpointError(
             f"the checkpoint does not fit this run: {error}. Nothing was changed; "
-            "prepare and register what the saving run did before loading, or use another folder"
+            "prepare and register what the saving run did before loading, or use another folder. "
+            'To evaluate or fine-tune, load(folder, only="models") needs the models alone'
         ) from None
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from abreast import parts
 from abreast.checkpoint import tree
 from abreast.checkpoint.checks import copied
 from abreast.checkpoint.stored import Stored
@@ -19,22 +20,21 @@ def collect(compressor: Compressor | None, group: WorkerGroup) -> dict[str, Any]
     residuals = state.pop("residuals", None)
     summed = getattr(compressor, "linear", False)
 
-    def defer(tensor: torch.Tensor) -> tree.Deferred:
-        def fetch() -> torch.Tensor:
-            own = tensor.to(group.device, copy=True, memory_format=torch.contiguous_format)
-            if summed:
-                group.transport.all_reduce(own)()
-                return own
-            rows = own.new_empty(group.size, own.numel() * (group.rank == 0))
-            group.transport.all_to_all(
-                rows.unbind(), [own.view(-1), *[own.view(-1)[:0]] * (group.size - 1)]
-            )()
-            return rows
+    def share(number: int, tensor: torch.Tensor) -> torch.Tensor | tree.Scattered:
+        """The workers take turns at keeping a sum, so that none holds them all."""
+        if group.size == 1:
+            return tensor[None]
+        if not summed:
+            box = (slice(group.rank, group.rank + 1), *parts.own_box(tensor))
+            return tree.Scattered(tensor.dtype, (group.size, *tensor.shape), box, tensor[None])
+        total = tensor.to(group.device, copy=True, memory_format=torch.contiguous_format)
+        group.transport.all_reduce(total)()
+        kept = total[None] if number % group.size == group.rank else None
+        return tree.Scattered.whole(tensor.dtype, (1, *tensor.shape), kept)
 
-        return tree.Deferred(tensor.dtype, (1 if summed else group.size, *tensor.shape), fetch)
-
-    deferred = None if residuals is None else {name: defer(residuals[name]) for name in sorted(residuals)}
-    return {"kind": type(compressor).__name__, "state": state, "residuals": deferred}
+    if residuals is not None:
+        residuals = {name: share(number, residuals[name]) for number, name in enumerate(sorted(residuals))}
+    return {"kind": type(compressor).__name__, "state": state, "residuals": residuals}
 
 
 def restore(compressor: Compressor | None, saved: dict[str, Any] | None, group: WorkerGroup) -> None:

@@ -1,5 +1,6 @@
 """Writing one file durably, with its checksum."""
 
+import errno
 import itertools
 import json
 import math
@@ -12,12 +13,13 @@ from typing import Any
 
 import torch
 
-from abreast.checkpoint.tree import Deferred, Tensors
+from abreast.checkpoint.tree import Tensors
 from abreast.comm.transport import as_bytes
 from abreast.errors import CheckpointError
 
 _CHUNK = 1 << 23
 _SMALL = 1 << 16
+_NO_FOLDER_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -25,6 +27,9 @@ DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
@@ -39,12 +44,24 @@ DTYPE_NAMES = {
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
-def write(path: Path, chunks: Iterable[Any]) -> dict[str, Any]:
-    """Returns the file's entry for the manifest. A second thread sums while this one writes."""
+class TensorFile:
+    """The content of a safetensors file. Making it raises for a type that the format lacks."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = in_file_order(tensors)
+        self.header = safetensors_header(self.tensors)
+
+    def chunks(self) -> Iterator[Any]:
+        return safetensors_chunks(self.header, iter(self.tensors.values()))
+
+
+def write(path: Path, chunks: Iterable[Any], *, one_thread: bool = False) -> dict[str, Any]:
+    """Returns the file's entry for the manifest. Unless `one_thread`, a second one sums while this writes."""
     checksum = 0
     with open(path, "xb") as file, ThreadPoolExecutor(1) as summer:
         for chunk in chunks:
-            future = summer.submit(zlib.crc32, chunk, checksum) if len(chunk) > _SMALL else None
+            here = one_thread or len(chunk) <= _SMALL
+            future = None if here else summer.submit(zlib.crc32, chunk, checksum)
             file.write(chunk)
             checksum = zlib.crc32(chunk, checksum) if future is None else future.result()
         file.flush()
@@ -61,12 +78,22 @@ def checksum_of(path: Path) -> int:
 
 
 def sync(path: Path) -> None:
-    """Flush a file or a folder to disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Flush a file or a folder to disk. Some file systems refuse that for folders, and have no other way."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC or not path.is_dir():
+            raise
+
+
+def dtype_name(tensor_name: str, dtype: torch.dtype) -> str:
+    if dtype not in DTYPE_NAMES:
+        raise CheckpointError(f"cannot save {tensor_name}: safetensors has no {dtype}; convert it")
+    return DTYPE_NAMES[dtype]
 
 
 def in_file_order(tensors: Tensors) -> Tensors:
@@ -79,11 +106,9 @@ def safetensors_header(tensors: Tensors) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, tensor in tensors.items():
-        if tensor.dtype not in DTYPE_NAMES:
-            raise CheckpointError(f"cannot save {name}: safetensors has no {tensor.dtype}; convert it")
         end = offset + math.prod(tensor.shape) * tensor.dtype.itemsize
         header[name] = {
-            "dtype": DTYPE_NAMES[tensor.dtype],
+            "dtype": dtype_name(name, tensor.dtype),
             "shape": list(tensor.shape),
             "data_offsets": [offset, end],
         }
@@ -101,7 +126,3 @@ def _chunks_of(tensor: torch.Tensor) -> Iterator[Any]:
     for chunk in as_bytes(tensor.detach().contiguous()).split(_CHUNK):
         yield chunk.cpu().numpy().data
     yield b""  # which makes the writer let go of this tensor before the next one is put together
-
-
-def fetch_all(tensors: Tensors) -> Iterator[torch.Tensor]:
-    return (value.fetch() if isinstance(value, Deferred) else value for value in tensors.values())

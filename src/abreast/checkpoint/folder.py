@@ -4,6 +4,7 @@ A checkpoint is written under a hidden name and then renamed, and is renamed bac
 before it is deleted. So whatever has a checkpoint's name was complete when it got it.
 """
 
+import functools
 import json
 import re
 import secrets
@@ -14,16 +15,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from abreast.checkpoint import files
+from abreast.checkpoint import documents, files
 from abreast.errors import CheckpointError
 
 FORMAT = "abreast-checkpoint"
-VERSION = 2  # the newest; a state with no sharded tensor is still written as version 1
+VERSION = 2
 MANIFEST, WEIGHTS, TENSORS, STATE = "manifest.json", "model.safetensors", "state.safetensors", "state.json"
 _PART = re.compile(r"part-\d{5,}\.safetensors")
 _NAME = re.compile(r"checkpoint-(\d{6,})-step-(\d+)")
 _HIDDEN = re.compile(r"\.abreast-partial-[0-9a-f]{16}")
-_MAX_MANIFEST_BYTES = {1: 1 << 16, 2: 1 << 30}  # by version
+_MAX_PLAIN_MANIFEST_BYTES = 1 << 16  # of one that has no table of sharded tensors
+
+Manifest = dict[str, Any]
 
 
 class Damaged(Exception):
@@ -34,7 +37,7 @@ def part_file(rank: int) -> str:
     return f"part-{rank:05d}.safetensors"
 
 
-def part_files(manifest: dict[str, Any]) -> list[str]:
+def part_files(manifest: Manifest) -> list[str]:
     return [name for name in manifest["files"] if _PART.fullmatch(name)]
 
 
@@ -44,50 +47,64 @@ def newest_first(root: Path) -> list[Path]:
     return [path for _, path in sorted(found, reverse=True)]
 
 
-def begin(root: Path) -> Path:
-    root.mkdir(parents=True, exist_ok=True)
-    for path in root.iterdir():
-        if _HIDDEN.fullmatch(path.name) and not path.is_symlink():  # left by a job that was killed
-            shutil.rmtree(path)
-    partial = _hidden(root)
-    partial.mkdir()
-    return partial
+def manifests_in(root: Path) -> dict[Path, Manifest]:
+    """Newest first, of what has our name, our manifest and nothing but our files. Tables are left out."""
+    found = {}
+    for path in newest_first(root):
+        try:
+            status = (path / MANIFEST).lstat()
+            manifest = _without_table(path.absolute(), (status.st_ino, status.st_mtime_ns, status.st_size))
+        except (OSError, Damaged, CheckpointError):  # it is not known to be ours, and so is left alone
+            continue
+        if not path.is_symlink() and {file.name for file in path.iterdir()} <= {MANIFEST, *manifest["files"]}:
+            found[path] = manifest
+    return found
 
 
-def publish(partial: Path, step: int, entries: dict[str, Any], sharded: dict[str, Any]) -> Path:
-    manifest = {
-        "format": FORMAT,
-        "version": 2 if sharded else 1,
-        "step": step,
-        "id": secrets.token_hex(8),
-        "files": entries,
-    }
-    if sharded:
-        manifest["sharded"] = sharded
+def next_name(root: Path, step: int) -> str:
+    numbers = [int(path.name.split("-")[1]) for path in newest_first(root)]
+    return f"checkpoint-{max(numbers, default=0) + 1:06d}-step-{step}"
+
+
+def hidden_name(root: Path) -> Path:
+    return root / f".abreast-partial-{secrets.token_hex(8)}"
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def is_hidden(name: str) -> bool:
+    return bool(_HIDDEN.fullmatch(name))
+
+
+def publish(partial: Path, name: str, content: Manifest) -> None:
+    manifest = {"format": FORMAT, "version": VERSION, **content}
     manifest["crc32"] = _checksum(manifest)
-    files.write(partial / MANIFEST, [json.dumps(manifest, indent=None if sharded else 1).encode() + b"\n"])
+    text = json.dumps(manifest, indent=None if "sharded" in manifest else 1).encode() + b"\n"
+    try:
+        documents.check(MANIFEST, text)
+    except documents.OverLimit as error:
+        raise CheckpointError(
+            f"cannot save, since {error}; cut the tensors into fewer parts, with shard_parameters=NUMBER"
+        ) from None
+    files.write(partial / MANIFEST, [text], one_thread=True)
     files.sync(partial)
-    numbers = [int(path.name.split("-")[1]) for path in newest_first(partial.parent)]
-    final = partial.rename(partial.with_name(f"checkpoint-{max(numbers, default=0) + 1:06d}-step-{step}"))
-    files.sync(final.parent)
-    return final
+    partial.rename(partial.with_name(name))
+    files.sync(partial.parent)
 
 
-def prune(root: Path, keep: int, damaged: set[str]) -> None:
-    """Delete only what has our name, our manifest and nothing but our files."""
-    ours = [path for path in newest_first(root) if _is_ours(path)]
-    sound = [path for path in ours if path.name not in damaged]
-    for path in ours[ours.index(sound[keep - 1]) + 1 :] if len(sound) >= keep else ():
-        shutil.rmtree(path.rename(_hidden(root)))
+def delete(path: Path) -> None:
+    if path.exists():  # the script may have moved it away during a background save
+        shutil.rmtree(path.rename(hidden_name(path.parent)))
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
     file = path / MANIFEST
     try:
-        if (size := _size(file)) > _MAX_MANIFEST_BYTES[VERSION]:
-            raise Damaged(f"{file} is far too large to be a manifest")
-        manifest = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        size = _size(file)
+        manifest = documents.read(file)
+    except (OSError, ValueError) as error:
         raise Damaged(f"{file} cannot be read: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise Damaged(f"{file} is not the manifest of an Abreast checkpoint")
@@ -96,29 +113,40 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} has format version {version}, newer than the {VERSION} that this Abreast reads; upgrade"
         )
-    if version == 1 and size > _MAX_MANIFEST_BYTES[1]:
+    if "sharded" not in manifest and size > _MAX_PLAIN_MANIFEST_BYTES:
         raise Damaged(f"{file} is far too large to be a manifest")
     if not isinstance(entries, dict):
         raise Damaged(f"{file} lists no files")
-    content = {TENSORS, STATE, *(part_files(manifest) if version == 2 else [WEIGHTS])}
-    if entries.keys() != content:
-        raise Damaged(f"{file} must list exactly {', '.join(sorted(content))}, inside its own folder")
+    optional = [WEIGHTS, *part_files(manifest)] if "sharded" in manifest else []
+    needed = {TENSORS, STATE, WEIGHTS}.difference(optional)
+    if entries.keys() - optional != needed:
+        raise Damaged(f"{file} must list {', '.join(sorted(needed))}, and only files inside its own folder")
     well_formed = all(isinstance(e, dict) and e.keys() == {"bytes", "crc32"} for e in entries.values())
     if version not in (1, 2) or not well_formed or manifest.pop("crc32", None) != _checksum(manifest):
         raise Damaged(f"{file} has been altered")
     return manifest
 
 
-def verify(path: Path, manifest: dict[str, Any], names: Iterable[str]) -> None:
+def verify(path: Path, manifest: Manifest, names: Iterable[str]) -> None:
     for name in names:
         entry = manifest["files"][name]
         try:
             if (size := _size(path / name)) != entry["bytes"]:
                 raise Damaged(f"{path / name} has {size} bytes, not {entry['bytes']}")
+            if name == STATE:
+                documents.check_size(str(path / name), size)
             if files.checksum_of(path / name) != entry["crc32"]:
                 raise Damaged(f"{path / name} has been altered: its checksum is wrong")
+        except documents.OverLimit as error:
+            raise Damaged(str(error)) from None
         except OSError as error:
             raise Damaged(f"{path / name} cannot be read: {error.strerror}") from error
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_table(path: Path, version_of_file: object) -> Manifest:
+    """Every save asks for all manifests of its folder, and those of sharded runs are long."""
+    return {key: value for key, value in read_manifest(path).items() if key != "sharded"}
 
 
 def _size(file: Path) -> int:
@@ -128,17 +156,5 @@ def _size(file: Path) -> int:
     return status.st_size
 
 
-def _checksum(manifest: dict[str, Any]) -> int:
+def _checksum(manifest: Manifest) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
-
-
-def _hidden(root: Path) -> Path:
-    return root / f".abreast-partial-{secrets.token_hex(8)}"
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        content = {MANIFEST, *read_manifest(path)["files"]}
-    except (Damaged, CheckpointError):
-        return False
-    return not path.is_symlink() and {file.name for file in path.iterdir()} <= content

@@ -1,8 +1,10 @@
-"""The reader of format 1. Checkpoints that users keep depend on it, so its behaviour never changes."""
+"""The reader of format 1. Checkpoints that users keep depend on it, so its behaviour never changes.
+
+It also reads a checkpoint of format 2 that has nothing sharded, whose files are laid out alike.
+"""
 
 import base64
 import collections
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import safetensors
 import torch
 
+from abreast.checkpoint import documents
 from abreast.errors import CheckpointError
 
 _MAPPINGS = {"dict": dict, "Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
@@ -34,7 +37,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
 def read(path: Path) -> dict[str, Any]:
     """Nothing here can run code. Tensors are maps of the files: they take no memory until they are used."""
     try:
-        document = json.loads((path / "state.json").read_bytes())
+        document = documents.read(path / "state.json")
         with (
             safetensors.safe_open(path / "model.safetensors", "pt") as weights,
             safetensors.safe_open(path / "state.safetensors", "pt") as others,

@@ -6,7 +6,6 @@ Format 2 only adds to format 1, so this reads both. It leaves large tensors in t
 import base64
 import collections
 import itertools
-import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,11 +14,12 @@ from typing import Any
 import safetensors
 import torch
 
+from abreast.checkpoint import documents
 from abreast.checkpoint.files import DTYPES
-from abreast.checkpoint.stored import Piece, Stored, tensors_of
+from abreast.checkpoint.stored import Piece, Stored, Strided, tensors_of
 from abreast.errors import CheckpointError
 
-_LARGE = {"models", "parameters", "optimizers", "registered", "gradients", "compressor"}
+_LARGE = {"models", "parameters", "optimizers", "registered", "gradients", "compressor", "accelerator"}
 _MAPPINGS = {"$dict": dict, "$Counter": collections.Counter, "$OrderedDict": collections.OrderedDict}
 _SEQUENCES: dict[str, Callable[[Any], object]] = {
     "$tuple": tuple,
@@ -45,11 +45,11 @@ def read(path: Path, manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Nothing here can run code."""
     try:
         tensors = {"$tensor": tensors_of(path / "state.safetensors")}
-        if manifest["version"] == 1:
+        if "model.safetensors" in manifest["files"]:
             tensors["$weight"] = tensors_of(path / "model.safetensors")
-        else:
+        if "sharded" in manifest:
             tensors["$tensor"] |= _sharded_tensors(path, manifest)
-        document = json.loads((path / "state.json").read_bytes())
+        document = documents.read(path / "state.json")
         return {key: _decode(node, tensors, key in _LARGE) for key, node in document.items()}
     except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
         raise CheckpointError(
@@ -95,6 +95,10 @@ def _decode(node: object, tensors: Mapping[str, Mapping[str, Stored]], lazily: b
     if tag in tensors:
         stored = tensors[tag][node[tag]]
         return stored if lazily else stored.read()
+    if tag == "$flat":
+        elements, shape, strides = _decode(node[tag], tensors, lazily)
+        is_stored = isinstance(elements, Stored)
+        return Strided(elements, shape, strides) if is_stored else elements.as_strided(shape, strides)
     if tag in _MAPPINGS:
         items = {_decode(key, tensors, False): _decode(item, tensors, lazily) for key, item in node[tag]}
         return _MAPPINGS[tag](items)

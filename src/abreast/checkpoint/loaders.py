@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from abreast import rng
 from abreast.checkpoint.checks import copied
+from abreast.checkpoint.pairing import Pairing
 from abreast.checkpoint.snapshot import State
 from abreast.comm import WorkerGroup
 from abreast.data.loading import Loading, SavedLoader
@@ -40,7 +41,9 @@ def collect(loading: Loading, positions: Sequence[Position], schedulers: Sequenc
     return saved
 
 
-def restore(loading: Loading, positions: Sequence[Position], saved: State, workers: WorkerGroup) -> None:
+def restore(
+    loading: Loading, positions: Sequence[Position], saved: State, workers: WorkerGroup, pairing: Pairing
+) -> None:
     seeds, same_workers = loading.seeds, len(saved["workers"]) == workers.size
     rest = saved.get("seeds", {"common": saved["seed"], "num_loaders": len(positions), "is_legacy": True})
     seeds.number = saved["seed"]  # the data order depends on it
@@ -54,18 +57,27 @@ def restore(loading: Loading, positions: Sequence[Position], saved: State, worke
     for number, entry in enumerate(own["loaders"]):
         everyone = [worker["loaders"][number]["state"] for worker in saved["workers"]]
         loaders.append(_read(entry, everyone, saved, same_streams))
-    for position, loader in zip(positions, loaders, strict=False):
-        position.restore(loader.place, loader.history)
+    continued = pairing.continued()
+    for number, position in enumerate(positions):
+        if number in continued:
+            position.restore(loaders[continued[number]].place, loaders[continued[number]].history)
+        else:  # its number may be a restored loader's, whose order it would then repeat
+            position.history.number = seeds.number_next_loader()
+    loading.doubtful = pairing.doubtful()
     loading.unclaimed = [
         loader
-        for loader in loaders[len(positions) :]
-        if loader.place.draws is not None and (same_workers or loader.signature["split"] != "none")
+        for number, loader in enumerate(loaders)
+        if number not in continued.values()
+        and loader.place.draws is not None
+        and (same_workers or loader.signature["split"] != "none")
     ]
     source = own if same_streams else saved["workers"][0]
     rng.set_state(copied(source["random"]), workers.device)
     if source.get("unseeded"):
         rng.mark_unseeded()
-    loading.looks.note_load(any(loader.place.draws is not None for loader in loaders), rest.get("looks", []))
+    renumbered = {old: new for new, old in continued.items()}
+    looks = [renumbered.get(number, number) for number in rest.get("looks", [])]
+    loading.looks.note_load(any(loader.place.draws is not None for loader in loaders), looks)
 
 
 def _read(entry: State, everyone: list[State], saved: State, same_streams: bool) -> SavedLoader:

@@ -8,7 +8,7 @@ import torch
 from abreast import _torch, parts
 from abreast.checkpoint.checks import copied
 from abreast.checkpoint.stored import Stored, read_like
-from abreast.checkpoint.tree import Deferred
+from abreast.checkpoint.tree import Flattened, Scattered
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError
 from abreast.nested import map_leaves, map_tensors
@@ -32,7 +32,7 @@ def collect(prepared: PreparedOptimizer, table: ParameterTable, workers: WorkerG
         }
     else:
         saved, groups = {}, optimizer.param_groups
-        state = _gather(optimizer, list(prepared.sharded.shards.values()), table, workers)
+        state = _scattered_state(optimizer, list(prepared.sharded.shards.values()), table, workers)
     return {
         "class": type(optimizer).__name__,
         "groups": [{**group, "params": own} for group, own in zip(groups, members, strict=True)],
@@ -125,60 +125,51 @@ def _own_copy(parameter: Any, value: torch.Tensor) -> torch.Tensor:
     return value.clone()
 
 
-def _gather(
+def _scattered_state(
     optimizer: torch.optim.Optimizer, shards: list[Shard], table: ParameterTable, workers: WorkerGroup
 ) -> dict[str, Any]:
-    """Small values travel at once. Each large tensor is fetched when it is written."""
+    """Tensors stay where they are. The workers tell each other what they hold, to have one outline."""
     local: list[torch.Tensor] = []
 
-    def outline(tensor: torch.Tensor) -> Any:
-        if tensor.ndim == 0 or tensor.is_sparse:
+    def outline(tensor: torch.Tensor) -> object:
+        if tensor.is_sparse:
             return tensor
         local.append(tensor)
         return _Held(len(local) - 1, tensor.dtype, tuple(tensor.shape))
 
     own = {
-        table.name_of(s.parameter): map_tensors(outline, optimizer.state.get(s.parameter, {})) for s in shards
+        table.name_of(shard.parameter): map_tensors(outline, optimizer.state.get(shard.parameter, {}))
+        for shard in shards
+        if workers.rank in shard.spans
     }
     outlines = workers.all_gather_object(Call(Op.SAVE, "optimizer"), own)
 
-    def defer(shard: Shard, held: dict[int, Any]) -> Any:
-        first = held[min(held)]
-        if not isinstance(first, _Held):
-            return first
-        shape = first.shape if len(held) == 1 else tuple(shard.parameter.shape)
+    def whole(owner: int, leaf: object) -> object:
+        if not isinstance(leaf, _Held):
+            return leaf
+        return Scattered.whole(leaf.dtype, leaf.shape, local[leaf.number] if owner == workers.rank else None)
 
-        def fetch() -> torch.Tensor:
-            sizes = [
-                torch.Size(held[rank].shape).numel() if rank in held else 0 for rank in range(workers.size)
-            ]
-            sizes = [size * (workers.rank == 0) for size in sizes]
-            whole = torch.empty(sum(sizes), dtype=first.dtype, device=workers.device)
-            outgoing = [whole[:0]] * workers.size
-            if workers.rank in held:
-                outgoing[0] = local[held[workers.rank].number].reshape(-1).to(workers.device)
-            workers.transport.all_to_all(whole.split(sizes), outgoing)()
-            cut = len(held) > 1 and workers.rank == 0
-            return whole.as_strided(shape, shard.place.stride()) if cut else whole
-
-        return Deferred(first.dtype, shape, fetch)
+    def sliced(shard: Shard, name: str, key: str, first: _Held) -> Flattened:
+        box, part = (slice(0, 0),), None
+        if workers.rank in shard.spans:
+            box, part = (slice(*shard.spans[workers.rank]),), local[own[name][key].number]
+        elements = Scattered(first.dtype, (shard.parameter.numel(),), box, part)
+        return Flattened(elements, shard.parameter.shape, shard.place.stride())
 
     state = {}
     for shard in shards:
-        name = table.name_of(shard.parameter)
-        pieces = {rank: outlines[rank][name] for rank in shard.spans}
-        owner = min(pieces)
-        if len(pieces) == 1:
-            state[name] = map_leaves(lambda leaf: defer(shard, {owner: leaf}), pieces[owner])  # noqa: B023
-        else:
-            state[name] = {
-                key: defer(shard, {r: part[key] for r, part in pieces.items()}) for key in pieces[owner]
-            }
+        name, owner = table.name_of(shard.parameter), min(shard.spans)
+        state[name] = {
+            key: sliced(shard, name, key, value)
+            if len(shard.spans) > 1 and isinstance(value, _Held) and value.shape
+            else map_leaves(functools.partial(whole, owner), value)
+            for key, value in outlines[owner][name].items()
+        }
     return {name: own for name, own in state.items() if own}
 
 
 class _Held:
-    """A tensor that stays on its worker for now."""
+    """Stands for a tensor of another worker's, or of this one's."""
 
     def __init__(self, number: int, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
         self.number = number

@@ -9,9 +9,14 @@ import torch
 from abreast import parts
 from abreast.checkpoint import tree
 from abreast.checkpoint.checks import check_equal, copied
+from abreast.checkpoint.snapshot import State
 from abreast.checkpoint.stored import Stored, read_like
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm.pickling import encode
 from abreast.errors import CheckpointError
 from abreast.nested import children, leaves, rebuild
+from abreast.registry import Entry
+from abreast.stateful import GeneratorState, Stateful
 
 _PER_WORKER_BYTES = 1 << 20
 
@@ -21,9 +26,30 @@ def is_kept_per_worker(name: str, state: object) -> bool:
     dense = (leaf for leaf in leaves(state) if not getattr(leaf, "is_sparse", False))
     if sum(getattr(leaf, "nbytes", 0) for leaf in dense) > _PER_WORKER_BYTES:
         return False
-    tensors: tree.Tensors = {}
+    tensors: tree.Named = {}
     tree.encode(state, f"registered/{name}", tensors)
     return not any(map(parts.is_sharded, tensors.values()))
+
+
+def states_for(entries: Mapping[str, Entry[Stateful]], saved: State, workers: WorkerGroup) -> State:
+    """What this worker's objects are to load. Every worker calls it.
+
+    On another number of workers that is worker 0's state. But generators that differ by worker stay
+    different: each worker gets that of its rank, and a new worker's remains as the script has seeded it.
+    """
+    everyone: list[State] = [worker["registered"] for worker in saved["workers"]]
+    states: State = saved["registered"] | everyone[0]
+    if len(everyone) == workers.size:
+        return states | everyone[workers.rank]
+    for name, entry in entries.items():
+        if isinstance(entry.item, GeneratorState) and name in everyone[0]:
+            present, olds = entry.item.state_dict(), [own[name] for own in everyone]
+            witnesses = olds
+            if len(olds) == 1:
+                witnesses = list(workers.all_gather_object(Call(Op.LOAD, "generators"), present).values())
+            if len(set(map(encode, witnesses))) > 1:
+                states[name] = olds[workers.rank] if workers.rank < len(olds) else present
+    return states
 
 
 def read(saved: Any, own: object, path: str, parameters: Mapping[str, torch.Tensor]) -> Any:

@@ -6,16 +6,11 @@ The keys are those of docs/checkpoints.md. They are a stored format, and do not 
 import torch
 
 from abreast import parts, rng, unloaded
-from abreast.checkpoint import compressors, loaders, optimizers, registered, tree
-from abreast.checkpoint.checks import (
-    check_equal,
-    check_loaded,
-    check_tensors,
-    copied,
-    explained,
-    load_weights,
-)
+from abreast.checkpoint import compressors, loaders, models, optimizers, registered, tree
+from abreast.checkpoint.checks import check_equal, check_loaded, check_tensors, copied, explained
 from abreast.checkpoint.forgotten import ForgottenState
+from abreast.checkpoint.frozen import Untrained
+from abreast.checkpoint.pairing import Pairing
 from abreast.checkpoint.snapshot import State
 from abreast.checkpoint.stored import Stored, fill, read_like
 from abreast.comm import Call, Op
@@ -28,6 +23,8 @@ from abreast.step.controller import Phase, StepController
 
 
 class RunState:
+    continues_the_run = True
+
     def __init__(
         self,
         topology: Topology,
@@ -42,8 +39,9 @@ class RunState:
         self._loading = loading
         self._forgotten = ForgottenState(registry)
 
+    @property
     def is_sharded(self) -> bool:
-        return any(map(parts.is_sharded, self._registry.parameters.tensors))
+        return models.is_sharded(self._registry)
 
     def collect(self) -> tuple[list[State], State]:
         """The models' state, and the rest. All workers get the same outline; worker 0's is written."""
@@ -78,7 +76,7 @@ class RunState:
             "workers": per_worker,
         }
         # The parameters themselves show which sharded ones are tied.
-        options: State = {"keep_vars": True} if self.is_sharded() else {}
+        options: State = {"keep_vars": True} if self.is_sharded else {}
         return [model.state_dict(**options) for model in items(registry.models)], state
 
     def check(self, saved: State) -> None:
@@ -95,26 +93,25 @@ class RunState:
                     raise CheckpointError(
                         f"it has {len(saved[kind])} {kind}, and this run has prepared {count}"
                     )
-            for model, old in zip(items(registry.models), saved["models"], strict=True):
-                check_tensors(model.state_dict(), old)
+        models.check(self._workers, items(registry.models), saved, list(range(len(registry.models))))
+        with explained():
             check_tensors(self._bare_parameters(), saved["parameters"])
             for prepared, old in zip(items(registry.optimizers), saved["optimizers"], strict=True):
                 optimizers.check(prepared, registry.parameters, old)
             for scheduler, old in zip(items(registry.schedulers), saved["schedulers"], strict=True):
                 check_equal("the scheduler", old["class"], type(scheduler).__name__)
-            states = self._registered_state(saved)
+            states = registered.states_for(registry.registered, saved, self._workers)
             check_equal("the list of registered objects", sorted(states), sorted(registry.registered))
             for name, entry in registry.registered.items():
                 if isinstance(entry.item, torch.nn.Module):
                     check_tensors(entry.item.state_dict(), states[name])
-            self._check_loaders(saved)
+            self._pairing(saved).check()
 
     def restore(self, saved: State) -> None:
         registry, controller = self._registry, self._controller
         self._restore_registered(saved)  # a user's own load_state_dict is the likeliest to raise
         for model, state in zip(items(registry.models), saved["models"], strict=True):
-            load_weights(model, state)
-            unloaded.note_loaded(model.parameters())
+            models.restore(model, state)
         for name, parameter in self._bare_parameters().items():
             fill(parameter, saved["parameters"][name])
             unloaded.note_loaded([parameter])
@@ -137,17 +134,17 @@ class RunState:
             "stepped_ever": [],
         }
         controller.resume(saved.get("controller", counts), has_gradients=bool(saved["gradients"]))
-        loaders.restore(self._loading, items(registry.loaders), saved, self._workers)
+        loaders.restore(self._loading, items(registry.loaders), saved, self._workers, self._pairing(saved))
 
     def _restore_registered(self, saved: State) -> None:
         entries, parameters = self._registry.registered, self._registry.parameters.by_name()
-        asks = self.is_sharded()  # otherwise an object need have no state before it is loaded
+        asks = self.is_sharded  # otherwise an object need have no state before it is loaded
         with explained():
             states = {
                 name: registered.read(
                     state, entries[name].item.state_dict() if asks else None, name, parameters
                 )
-                for name, state in self._registered_state(saved).items()
+                for name, state in registered.states_for(entries, saved, self._workers).items()
             }
         self._controller.interrupt()
         for name, state in states.items():
@@ -215,26 +212,20 @@ class RunState:
             name: gradient for name, gradient in gradients.items() if name in waiting or gradient.is_sparse
         }
 
-    def _own(self, saved: State) -> State:
-        per_worker: list[State] = saved["workers"]
-        return per_worker[self._workers.rank if len(per_worker) == self._workers.size else 0]
+    def _pairing(self, saved: State) -> Pairing:
+        same_workers = len(saved["workers"]) == self._workers.size
+        same_layout = same_workers and saved["data_workers"] == self._topology.data_size
+        rank = self._workers.rank if same_workers else 0
+        return Pairing(items(self._registry.loaders), saved, rank, same_layout)
 
-    def _registered_state(self, saved: State) -> State:
-        return {**saved["registered"], **saved["workers"][0]["registered"], **self._own(saved)["registered"]}
 
-    def _check_loaders(self, saved: State) -> None:
-        olds, positions = self._own(saved)["loaders"], items(self._registry.loaders)
-        if len(olds) < len(positions):  # more is fine: some may be prepared only later
-            raise CheckpointError(f"it has {len(olds)} loaders, and this run has prepared {len(positions)}")
-        same_layout = (
-            len(saved["workers"]) == self._workers.size and saved["data_workers"] == self._topology.data_size
-        )
-        for number, (position, old) in enumerate(zip(positions, olds, strict=False)):
-            if same_layout or position.source.shared:
-                for name, value in position.source.signature().items():
-                    check_equal(f"{name} of loader {number}", old["signature"][name], value)
-            elif any(worker["loaders"][number]["state"]["position"] for worker in saved["workers"]):
-                raise CheckpointError(
-                    f'loader {number} has split="none" and stood inside an epoch on '
-                    f"{len(saved['workers'])} workers, which {self._workers.size} cannot continue"
-                )
+class WithoutFrozen:
+    """What `save(frozen=False)` saves."""
+
+    def __init__(self, state: RunState, untrained: Untrained) -> None:
+        self._state = state
+        self._untrained = untrained
+
+    def collect(self) -> tuple[list[State], State]:
+        states, rest = self._state.collect()
+        return states, rest | {"frozen": self._untrained.leave_out(states)}

@@ -1,61 +1,50 @@
-"""The sharded tensors of a snapshot: the file of one worker's parts, and the manifest's table of all."""
+"""Tensors of which the workers hold parts: the file of one worker's, and the manifest's table of all."""
 
+import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from abreast import parts
-from abreast.checkpoint import files, folder, format2, tree
+from abreast.checkpoint import files, format2, tree
 from abreast.errors import CheckpointError
+
+Place = tuple[str, int, list[int], list[int]]  # file, offset, start and stop
 
 
 class Written(NamedTuple):
-    """What the manifest says of one worker's parts."""
+    """What the manifest says of one worker's files."""
 
     files: dict[str, Any]
-    parts: dict[str, tuple[str, int, list[int], list[int]]]  # by tensor: file, offset, start and stop
+    parts: dict[str, Place]  # by tensor
 
 
-class Shards:
-    """Of parts that several workers hold, the first writes its copy. Nobody writes an empty one."""
+def own_parts(
+    scattered: Mapping[str, tree.Scattered], file: str
+) -> tuple[files.TensorFile, dict[str, Place]]:
+    """This worker's file, and where each part lies in it. Nobody writes an empty part."""
+    own = {name: t.part for name, t in scattered.items() if t.part is not None and t.part.numel()}
+    content = files.TensorFile(own)
+    places, offset = {}, len(content.header)
+    for name, part in content.tensors.items():
+        box = scattered[name].box
+        places[name] = (file, offset, [axis.start for axis in box], [axis.stop for axis in box])
+        offset += math.prod(part.shape) * part.dtype.itemsize
+    return content, places
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], rank: int) -> None:
-        self._tensors = tensors
-        self._file = folder.part_file(rank)
-        self._boxes = {
-            name: box
-            for name, tensor in tensors.items()
-            if (box := parts.holders(tensor).get(rank)) is not None and parts.shape_of(box).numel()
-        }
-        self._own: tree.Tensors = files.in_file_order(
-            {name: parts.local(tensors[name]) for name in self._boxes}
-        )
-        self._header = files.safetensors_header(self._own)
 
-    def write(self, partial: Path) -> Written:
-        written, offset = Written({}, {}), len(self._header)
-        if self._own:
-            chunks = files.safetensors_chunks(self._header, files.fetch_all(self._own))
-            written.files[self._file] = files.write(partial / self._file, chunks)
-        for name, part in self._own.items():
-            box = self._boxes[name]
-            written.parts[name] = (self._file, offset, [a.start for a in box], [a.stop for a in box])
-            offset += parts.shape_of(box).numel() * part.dtype.itemsize
-        return written
+def outline(scattered: Mapping[str, tree.Scattered]) -> dict[str, Any]:
+    """The manifest's table, with no parts yet. It refers to no tensor."""
+    return {
+        name: {"dtype": files.dtype_name(name, tensor.dtype), "shape": list(tensor.shape), "parts": []}
+        for name, tensor in scattered.items()
+    }
 
-    def table(self, everyone: Sequence[Written]) -> dict[str, Any]:
-        table = {}
-        for name, tensor in self._tensors.items():
-            table[name] = {
-                "dtype": files.DTYPE_NAMES[tensor.dtype],
-                "shape": list(tensor.shape),
-                "parts": [written.parts[name] for written in everyone if name in written.parts],
-            }
-            if not format2.is_covered(table[name]):
-                raise CheckpointError(
-                    f"cannot save {name}: the workers' parts do not make up the tensor; "
-                    "every worker must have it, sharded as a parameter is"
-                )
-        return table
+
+def fill_in(table: dict[str, Any], everyone: Sequence[Written]) -> dict[str, Any]:
+    for name, entry in table.items():
+        entry["parts"] = [written.parts[name] for written in everyone if name in written.parts]
+        if not format2.is_covered(entry):
+            raise CheckpointError(
+                f"cannot save {name}: the workers' parts do not make up the tensor; "
+                "every worker must have it, sharded as a parameter is"
+            )
+    return table

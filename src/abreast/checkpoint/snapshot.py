@@ -1,6 +1,5 @@
 """A run's state, laid out as the files of a checkpoint but not yet written."""
 
-import collections
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,64 +8,87 @@ from typing import Any
 import torch
 
 from abreast import parts
-from abreast.checkpoint import files, folder, tree
-from abreast.checkpoint.shards import Shards, Written
+from abreast.checkpoint import documents, files, folder, shards, tree
+from abreast.checkpoint.shards import Written
+from abreast.checkpoint.staging import Staging
+from abreast.errors import CheckpointError
 
 State = dict[str, Any]
 
 
 class Snapshot:
-    """Making it raises for anything that cannot be saved. Its tensors are still the run's own.
+    """One worker's files: its parts of what is sharded, and on worker 0 all the rest.
 
-    If it has `shards`, every worker writes those first. Some other tensors are put together only as they
-    are written, so one worker must then `publish` while all others `serve`.
+    Making it raises for anything that cannot be saved. Nothing here communicates, and until `detach`, its
+    tensors are still the run's own.
     """
 
     def __init__(self, models: list[State], rest: State, rank: int) -> None:
-        weights: tree.Tensors = {}
-        others: tree.Tensors = {}
-        document = _encode(models, rest, weights, others)
-        tensors = {folder.WEIGHTS: weights, folder.TENSORS: others}
-        self.shards: Shards | None = None
-        if any(map(parts.is_sharded, [*weights.values(), *others.values()])):
-            others = {}
-            document = _encode(models, rest, None, others)
-            sharded = {name: tensor for name, tensor in others.items() if parts.is_sharded(tensor)}
-            tensors = {folder.TENSORS: {name: t for name, t in others.items() if name not in sharded}}
-            self.shards = Shards(sharded, rank)
-        self._step: int = rest["step"]
-        self._text = json.dumps(document, allow_nan=False).encode()
-        tensors = {name: files.in_file_order(content) for name, content in tensors.items()}
-        self._headers = {name: files.safetensors_header(content) for name, content in tensors.items()}
-        self._values = {name: files.fetch_all(content) for name, content in tensors.items()}
+        self.step: int = rest["step"]
+        self._is_detached = False
+        weights: tree.Tensors | None = {}
+        if models and any(map(parts.is_sharded, models[0].values())):
+            weights = None
+        others: tree.Named = {}
+        document = {"models": [_encode_model(n, model, weights, others) for n, model in enumerate(models)]}
+        document |= {key: tree.encode(value, key, others) for key, value in rest.items()}
 
-    def publish(self, partial: Path, everyone: Sequence[Written]) -> Path:
-        """Complete the folder `partial`, in which `everyone` has written its shards, and give it its name."""
-        try:
-            sharded = self.shards.table(everyone) if self.shards else {}
-            entries = {folder.STATE: files.write(partial / folder.STATE, [self._text])}
-            for name, header in self._headers.items():
-                entries[name] = files.write(
-                    partial / name, files.safetensors_chunks(header, self._values[name])
-                )
-            for written in everyone:
-                entries |= written.files
-            return folder.publish(partial, self._step, entries, sharded)
-        finally:
-            self.serve()  # the others take part in every fetch, whatever became of the files
+        scattered = {
+            name: tensor if isinstance(tensor, tree.Scattered) else tree.Scattered.of(tensor, rank)
+            for name, tensor in others.items()
+            if isinstance(tensor, tree.Scattered) or parts.is_sharded(tensor)
+        }
+        own, self._places = shards.own_parts(scattered, folder.part_file(rank))
+        self._tensor_files = {folder.part_file(rank): own} if own.tensors else {}
+        self._table, self._text = {}, b""
+        if rank == 0:
+            self._table, self._text = shards.outline(scattered), _as_text(document)
+            whole = {n: t for n, t in others.items() if isinstance(t, torch.Tensor) and n not in scattered}
+            self._tensor_files[folder.TENSORS] = files.TensorFile(whole)
+            if weights is not None:
+                self._tensor_files[folder.WEIGHTS] = files.TensorFile(weights)
 
-    def serve(self) -> None:
-        for values in self._values.values():
-            collections.deque(values, maxlen=0)
+    @property
+    def has_files(self) -> bool:
+        return bool(self._tensor_files)
+
+    def detach(self, staging: Staging) -> None:
+        """Copy the tensors, so that training may go on."""
+        contents = [file.tensors for file in self._tensor_files.values()]
+        copies = iter(staging.copy([tensor for content in contents for tensor in content.values()]))
+        for content in contents:
+            content.update({name: next(copies) for name in content})
+        self._is_detached = True
+
+    def write(self, partial: Path) -> Written:
+        """Beside the loop it takes no second thread, which Python would refuse to start at exit."""
+        entries = {}
+        if self._text:
+            entries[folder.STATE] = files.write(partial / folder.STATE, [self._text], one_thread=True)
+        for name, file in self._tensor_files.items():
+            entries[name] = files.write(partial / name, file.chunks(), one_thread=self._is_detached)
+        return Written(entries, self._places)
+
+    def describe(self, everyone: Sequence[Written]) -> dict[str, Any]:
+        """On worker 0: what the manifest says of the content."""
+        entries = {name: entry for written in everyone for name, entry in written.files.items()}
+        sharded = {"sharded": shards.fill_in(self._table, everyone)} if self._table else {}
+        return {"step": self.step, "files": entries, **sharded}
 
 
-def _encode(models: list[State], rest: State, weights: tree.Tensors | None, others: tree.Tensors) -> State:
-    document = {"models": [_encode_model(n, model, weights, others) for n, model in enumerate(models)]}
-    return document | {key: tree.encode(value, key, others) for key, value in rest.items()}
+def _as_text(document: State) -> bytes:
+    text = json.dumps(document, allow_nan=False).encode()
+    try:
+        documents.check(folder.STATE, text)
+    except documents.OverLimit as error:
+        raise CheckpointError(
+            f"cannot save, since {error}; in registered objects, keep long or nested lists as tensors"
+        ) from None
+    return text
 
 
-def _encode_model(number: int, model: State, weights: tree.Tensors | None, others: tree.Tensors) -> State:
-    """In format 1, the first model's tensors go to `weights` under their own keys, for plain safetensors."""
+def _encode_model(number: int, model: State, weights: tree.Tensors | None, others: tree.Named) -> State:
+    """The first model's tensors go to `weights` under their own keys, for plain safetensors."""
     entries: State = {}
     first_keys: dict[int, str] = {}  # of sharded tensors, by id: tied ones are written once
     for key, value in model.items():

@@ -1,6 +1,5 @@
 """Finding the safetensors files that `load_weights` is given: a file, a folder, or a name on the hub."""
 
-import json
 import os
 import re
 import socket
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import safetensors
 
-from abreast.checkpoint import folder
+from abreast.checkpoint import documents, folder
 from abreast.checkpoint.huggingface import INDEX
 from abreast.checkpoint.stored import Stored, tensors_of
 from abreast.comm import Call, Op, WorkerGroup
@@ -61,7 +60,7 @@ def _tensors_in(file: Path) -> dict[str, Stored]:
 def _read_index(file: Path) -> dict[str, str]:
     """The file of each tensor."""
     try:
-        return {name: os.fspath(each) for name, each in json.loads(file.read_bytes())["weight_map"].items()}
+        return {name: os.fspath(each) for name, each in documents.read(file)["weight_map"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _unreadable(file, repr(error)) from error
 

@@ -1,30 +1,36 @@
-"""Saving and loading as a group. Worker 0 writes what is not sharded; an error on one is raised on all."""
+"""Saving and loading as a group. An error on one worker is raised on all."""
 
+import contextlib
+import functools
 import os
-import time
-import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol
 
-from abreast.checkpoint import folder, format1, format2
-from abreast.checkpoint.shards import Written
+from abreast.checkpoint import folder, format1, format2, locations
+from abreast.checkpoint.background import BackgroundWrite
+from abreast.checkpoint.lineage import Lineage
+from abreast.checkpoint.saving import Saving
 from abreast.checkpoint.snapshot import Snapshot, State
-from abreast.checkpoint.writing import partial_folder, writing
+from abreast.checkpoint.staging import Staging
 from abreast.comm import Call, Op, WorkerGroup
-from abreast.errors import CheckpointError, check_count
+from abreast.comm.peers import LoopPeers, SidePeers
+from abreast.errors import CheckpointError, check_count, warn
 
-_VISIBLE_SECONDS = 10.0  # a network file system may show a new folder late
-
-
-class Checkpoints(Protocol):
-    def save(self, root: str | os.PathLike[str], keep: int | None) -> Path: ...
-    def load(self, root: str | os.PathLike[str], missing_ok: bool) -> bool: ...
+Location = str | os.PathLike[str]
 
 
-class Contents(Protocol):
+class Saved(Protocol):
     def collect(self) -> tuple[list[State], State]:
         """The models' state dicts, and the rest, which has a "step". Every worker calls it."""
+
+
+class Loaded(Protocol):
+    @property
+    def is_sharded(self) -> bool:
+        """If so, it gets large tensors as `Stored` from any checkpoint. Otherwise some may be maps."""
+
+    @property
+    def continues_the_run(self) -> bool: ...
 
     def check(self, saved: State) -> None:
         """Raise if `restore` would fail. `saved` is the rest, with the state dicts under "models"."""
@@ -32,84 +38,99 @@ class Contents(Protocol):
     def restore(self, saved: State) -> None: ...
 
 
-@runtime_checkable
-class MayBeSharded(Protocol):
-    def is_sharded(self) -> bool:
-        """If so, `check` and `restore` get large tensors as `Stored` from any format, not as maps."""
+class Checkpoints(Protocol):
+    def save(self, contents: Saved, root: Location, keep: int | None, wait: bool = True) -> Path: ...
+    def load(self, contents: Loaded, root: Location, missing_ok: bool) -> bool: ...
 
 
 class Store:
-    def __init__(self, group: WorkerGroup, contents: Contents) -> None:
+    """After a save with `wait=False`, call `finish_writing` before anything else."""
+
+    def __init__(self, group: WorkerGroup, lineage: Lineage) -> None:
         self._group = group
-        self._contents = contents
-        self._damaged: set[str] = set()  # these do not count towards `keep`
+        self._lineage = lineage
+        self._damaged: set[Path] = set()  # these do not count towards `keep`
+        self._staging = Staging()
+        self._writing: BackgroundWrite | None = None
 
-    def save(self, root: str | os.PathLike[str], keep: int | None) -> Path:
-        group, root = self._group, Path(root).expanduser()
-        if keep is not None:
-            check_count("keep", keep)
-        models, rest = self._contents.collect()
-        with group.fail_together(Call(Op.SAVE)):
-            snapshot = Snapshot(models, rest, group.rank)
-        written = ("", "")
-        with partial_folder(group, root, "a checkpoint") as partial:
-            everyone = self._write_shards(snapshot, partial)
-            with group.fail_together(Call(Op.SAVE, "writing"), patient=True), writing(root, "a checkpoint"):
-                if group.rank == 0:
-                    path = snapshot.publish(partial, everyone)
-                    written = (path.name, folder.read_manifest(path)["id"])
-                else:
-                    snapshot.serve()
-        name, identity = group.all_gather_object(Call(Op.SAVE, "written"), written)[0]
-        with group.fail_together(Call(Op.SAVE, "checking")):
-            self._await(root / name, identity)
-        if keep is not None:
-            with group.fail_together(Call(Op.SAVE, "pruning"), patient=True):
-                if group.rank == 0:
-                    folder.prune(root, keep, self._damaged)
-        return root / name
+    def save(self, contents: Saved, root: Location, keep: int | None, wait: bool = True) -> Path:
+        group = self._group
+        with group.fail_together(Call(Op.SAVE, "checking the folder")):
+            root = locations.local_folder(root)
+            locations.check_is_utf8(root)
+            if keep is not None:
+                check_count("keep", keep)
+        models, rest = contents.collect()
+        with group.fail_together(Call(Op.SAVE), patient=True):
+            snapshot = Snapshot(models, rest | {"lineage": self._lineage.ids}, group.rank)
+            if not wait:
+                snapshot.detach(self._staging)
+        saving = Saving(group, root, snapshot, self._lineage)
+        choose_pruned = functools.partial(self._choose_pruned, keep)
+        if wait:
+            saving.write(LoopPeers(group, Op.SAVE), choose_pruned)
+            return root / saving.names.final
+        peers = SidePeers(group, f"saving/{saving.names.identity}")
 
-    def load(self, root: str | os.PathLike[str], missing_ok: bool) -> bool:
-        group, root = self._group, Path(root).expanduser()
-        group.barrier(Call(Op.LOAD), everyone=True)
+        def write() -> None:
+            with contextlib.closing(peers):
+                saving.write(peers, choose_pruned)
+
+        self._writing = BackgroundWrite(write)
+        return root / saving.names.final
+
+    def finish_writing(self) -> None:
+        """Wait for the save in the background, if there is one, and raise its error. It is no collective."""
+        if self._writing is not None:
+            error, self._writing = self._writing.finish(), None
+            if error is not None:
+                raise error
+
+    def close(self) -> None:
+        try:
+            self.finish_writing()
+        finally:
+            self._staging.release()
+
+    def load(self, contents: Loaded, root: Location, missing_ok: bool) -> bool:
+        group = self._group
+        with group.fail_together(Call(Op.LOAD)):
+            root = locations.local_folder(root)
         problems: list[str] = []
         found = self._newest_whole(root, problems)
         for problem in problems:
-            warnings.warn(f"skipping a damaged checkpoint: {problem}", stacklevel=3)
+            warn(f"skipping a damaged checkpoint: {problem}")
         if found is None:
             if problems:
                 raise CheckpointError(
                     f"no checkpoint in {root} is whole: {problems[0]}; restore one, or move it away"
                 )
-            with group.fail_together(Call(Op.LOAD, "checking")):
+            with group.fail_together(Call(Op.LOAD, "checking"), patient=True):
                 self._check_empty(root)
             if not missing_ok:
                 raise NoCheckpointError(
                     f"there is no checkpoint in {root}; pass missing_ok=True to start afresh"
                 )
             return False
-        with group.fail_together(Call(Op.LOAD, "checking")):
+        with group.fail_together(Call(Op.LOAD, "reading")):
             path, manifest = found
-            is_sharded = isinstance(self._contents, MayBeSharded) and self._contents.is_sharded()
-            is_plain = manifest["version"] == 1 and not is_sharded
+            locations.check_is_utf8(path)
+            is_plain = "sharded" not in manifest and not contents.is_sharded
             state = format1.read(path) if is_plain else format2.read(path, manifest)
-            self._contents.check(state)
+        with group.fail_together(Call(Op.LOAD, "checking")):
+            contents.check(state)
         with group.fail_together(Call(Op.LOAD, "restoring")):
-            self._contents.restore(state)
+            contents.restore(state)
+            if contents.continues_the_run and group.rank == 0:
+                self._lineage.continue_from(path, state.get("lineage"))
         return True
 
-    def _write_shards(self, snapshot: Snapshot, partial: Path) -> list[Written]:
-        if snapshot.shards is None:
-            return []
-        group = self._group
-        with group.fail_together(Call(Op.SAVE, "writing parts"), patient=True):
-            if not self._comes_true(partial.exists):
-                raise self._not_shared(f"does not see {partial}, which worker 0 has")
-            with writing(partial.parent, "a checkpoint"):
-                own = snapshot.shards.write(partial)
-        return list(group.all_gather_object(Call(Op.SAVE, "parts written"), own).values())
+    def _choose_pruned(self, keep: int | None, own: list[Path]) -> list[Path]:
+        """`own` has the newest first."""
+        sound = [path for path in own if path.resolve() not in self._damaged]
+        return [] if keep is None or len(sound) < keep else own[own.index(sound[keep - 1]) + 1 :]
 
-    def _newest_whole(self, root: Path, problems: list[str]) -> tuple[Path, dict[str, Any]] | None:
+    def _newest_whole(self, root: Path, problems: list[str]) -> tuple[Path, folder.Manifest] | None:
         """Its path and manifest. What is wrong with newer ones is added to `problems`."""
         group = self._group
         with group.fail_together(Call(Op.LOAD, "choosing"), patient=True):
@@ -121,13 +142,13 @@ class Store:
             identity, problem = group.all_gather_object(Call(Op.LOAD, "manifest read"), seen)[0]
             if not problem:
                 with group.fail_together(Call(Op.LOAD, "verifying"), patient=True):
-                    manifest = self._await(path, identity)
+                    manifest = locations.await_manifest(path, identity, group.rank, group.watch.timeout)
                     problem = self._verify_share(path, manifest)
                 everyone = group.all_gather_object(Call(Op.LOAD, "verified"), problem)
                 if not (problem := next(filter(None, everyone.values()), "")):
                     return path, manifest
             problems.append(problem)
-            self._damaged.add(path.name)
+            self._damaged.add(path.resolve())
         return None
 
     def _candidates(self, root: Path) -> list[str]:
@@ -138,7 +159,7 @@ class Store:
             paths = [root]  # one checkpoint, named directly
         return [str(path.relative_to(root)) for path in paths]
 
-    def _verify_share(self, path: Path, manifest: dict[str, Any]) -> str:
+    def _verify_share(self, path: Path, manifest: folder.Manifest) -> str:
         """What is wrong with this worker's files, if anything. Worker 0 has those that are no parts, too."""
         part_files = folder.part_files(manifest)
         names = (
@@ -150,25 +171,11 @@ class Store:
             return str(damage)
         return ""
 
-    def _await(self, path: Path, identity: str) -> dict[str, Any]:
-        """The manifest, once this worker sees it."""
-        is_visible = self._comes_true((path / folder.MANIFEST).exists)
-        if not is_visible or (manifest := folder.read_manifest(path))["id"] != identity:
-            raise self._not_shared(f"does not see {path}, which worker 0 has")
-        return manifest
-
-    def _comes_true(self, is_visible: Callable[[], bool]) -> bool:
-        deadline = time.monotonic() + min(_VISIBLE_SECONDS, self._group.watch.timeout / 2)
-        while not is_visible() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return is_visible()
-
     def _check_empty(self, root: Path) -> None:
         if root.is_dir() and folder.newest_first(root):
-            raise self._not_shared(f"sees checkpoints in {root}, but worker 0 does not")
-
-    def _not_shared(self, what: str) -> CheckpointError:
-        return CheckpointError(f"worker {self._group.rank} {what}; use a folder that all machines share")
+            raise locations.not_shared(self._group.rank, f"sees checkpoints in {root}, but worker 0 does not")
+        if self._group.rank == 0:
+            locations.check_nothing_is_misplaced(root)
 
 
 def _identify(path: Path) -> tuple[str, str]:

@@ -74,6 +74,21 @@ class Stored:
                 some_rows.copy_(block[wanted])
 
 
+class Strided(Stored):
+    """A tensor that is stored as its elements in the order of memory. Any part of it takes a whole read."""
+
+    def __init__(self, elements: Stored, shape: Sequence[int], strides: Sequence[int]) -> None:
+        super().__init__(elements.dtype, shape, [])
+        self._elements = elements
+        self._strides = strides
+
+    def read(self) -> torch.Tensor:
+        return self._elements.read().as_strided(self.shape, self._strides)
+
+    def read_into(self, part: torch.Tensor, box: Box) -> None:
+        part.copy_(self.read()[box])
+
+
 def fill(tensor: torch.Tensor, saved: torch.Tensor | Stored) -> None:
     """Overwrite this worker's part of `tensor`."""
     part, box = parts.local(tensor).detach(), parts.own_box(tensor)

@@ -3,7 +3,7 @@
 import base64
 import collections
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -12,27 +12,47 @@ import torch
 
 from abreast import parts
 from abreast.errors import CheckpointError
+from abreast.parts import Box
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
 
 
-class Deferred:
-    """A tensor that the workers put together only when it is its turn to be written.
+class Scattered:
+    """A tensor of which this worker writes the block `box`, which is `part`, or nothing if that is None."""
 
-    Every worker calls `fetch`; its result counts on worker 0.
-    """
-
-    def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], fetch: Callable[[], torch.Tensor]) -> None:
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int], box: Box, part: torch.Tensor | None) -> None:
         self.dtype = dtype
         self.shape = shape
-        self.fetch = fetch
+        self.box = box
+        self.part = part
+
+    @classmethod
+    def of(cls, sharded: torch.Tensor, rank: int) -> "Scattered":
+        """Of parts that several workers hold, the first writes its copy."""
+        part = parts.local(sharded) if parts.is_holder(sharded, rank) else None
+        return cls(sharded.dtype, sharded.shape, parts.own_box(sharded), part)
+
+    @classmethod
+    def whole(cls, dtype: torch.dtype, shape: Sequence[int], tensor: torch.Tensor | None) -> "Scattered":
+        """One worker has all of it, and the others pass None."""
+        return cls(dtype, shape, tuple(slice(0, length) for length in shape), tensor)
 
 
-Tensors = dict[str, torch.Tensor | Deferred]
+class Flattened:
+    """A tensor that is given as its elements in the order of memory, which `strides` describe."""
+
+    def __init__(self, elements: Scattered, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.elements = elements
+        self.shape = shape
+        self.strides = strides
 
 
-def encode(value: object, path: str, tensors: Tensors) -> Any:
+Tensors = dict[str, torch.Tensor]
+Named = dict[str, torch.Tensor | Scattered]
+
+
+def encode(value: object, path: str, tensors: Named) -> Any:
     """JSON for a value. Its tensors are added to `tensors`, named after their place in it."""
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
@@ -46,10 +66,13 @@ def encode(value: object, path: str, tensors: Tensors) -> Any:
         )
     if isinstance(value, torch.Tensor) and value.is_complex():
         return {"$complex": encode(torch.view_as_real(value.resolve_conj()), path, tensors)}
-    if isinstance(value, Deferred) and value.dtype.is_complex:
-        pairs = Deferred(value.dtype.to_real(), (*value.shape, 2), value.fetch)  # the same bytes
+    if isinstance(value, Scattered) and value.dtype.is_complex:
+        part = None if value.part is None else torch.view_as_real(value.part.resolve_conj())
+        pairs = Scattered(value.dtype.to_real(), (*value.shape, 2), (*value.box, slice(0, 2)), part)
         return {"$complex": encode(pairs, path, tensors)}
-    if isinstance(value, (torch.Tensor, Deferred)):
+    if isinstance(value, Flattened):
+        return {"$flat": [encode(value.elements, path, tensors), list(value.shape), list(value.strides)]}
+    if isinstance(value, (torch.Tensor, Scattered)):
         while path in tensors:
             path += "'"
         tensors[path] = value

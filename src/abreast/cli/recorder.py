@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 
 from abreast import parts, supervision
-from abreast.checkpoint.store import Checkpoints, Store
+from abreast.checkpoint.store import Checkpoints, Loaded, Location, Saved, Store
 from abreast.cli.dropout import DropoutSwitch, wrap
 from abreast.cli.evidence import Evidence
 from abreast.comm import Call, Op, WorkerGroup
@@ -78,11 +78,11 @@ class Recorder(supervision.Supervisor):
             "an Accelerator's result depends on the number of processes; verify needs abreast.Run"
         )
 
-    def save(self, root: str | os.PathLike[str], keep: int | None) -> Path:
+    def save(self, contents: Saved, root: Location, keep: int | None, wait: bool = True) -> Path:
         self.facts.add("checkpoints")
         return self._folder
 
-    def load(self, root: str | os.PathLike[str], missing_ok: bool) -> bool:
+    def load(self, contents: Loaded, root: Location, missing_ok: bool) -> bool:
         self.facts.add("checkpoints")
         return False
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from abreast.comm.calls import Call, Message, Op
 from abreast.comm.channels import Channels, backend_of, client_store
 from abreast.comm.distributed import destroy_retired_groups
-from abreast.comm.pickling import decode, encode
+from abreast.comm.pickling import decode, encode, portable
 from abreast.comm.status import different_calls
 from abreast.comm.transport import Transport
 from abreast.comm.unannounced import Unannounced, different_layers
@@ -169,7 +169,7 @@ class WorkerGroup:
                 yield
             except Exception as error:
                 if self.watch.failure is None:
-                    self.all_gather_object(call, _portable(error), everyone=True)
+                    self.all_gather_object(call, portable(error), everyone=True)
                 raise
             no_error: Exception | None = None
             for rank, failure in self.all_gather_object(call, no_error, everyone=True).items():
@@ -301,13 +301,6 @@ def _agree_on_name(
     finally:
         watch.close()
     return "-".join(map(str, token.tolist()))
-
-
-def _portable(error: Exception) -> Exception:
-    try:
-        return decode(encode(error))
-    except Exception:  # not every exception survives pickling; its text does
-        return AbreastError(f"{type(error).__name__}: {error}")
 
 
 def _active_values(messages: list[Message[T]]) -> dict[int, T]:

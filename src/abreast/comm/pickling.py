@@ -8,6 +8,7 @@ import torch
 
 from abreast import _torch
 from abreast.comm.transport import as_bytes
+from abreast.errors import AbreastError
 
 
 def encode(value: Any) -> bytes:
@@ -18,6 +19,14 @@ def encode(value: Any) -> bytes:
 
 
 decode = pickle.loads
+
+
+def portable(error: Exception) -> Exception:
+    """A copy of it that can be sent."""
+    try:
+        return decode(encode(error))
+    except Exception:  # not every exception survives pickling; its text does
+        return AbreastError(f"{type(error).__name__}: {error}")
 
 
 def encode_without_tensors(value: Any, device: torch.device) -> tuple[bytes, list[torch.Tensor]]:

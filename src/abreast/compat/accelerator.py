@@ -34,8 +34,8 @@ from abreast.layers.autocast import DTYPES, AutocastForward, autocast
 from abreast.nested import map_tensors
 from abreast.optim.clip import clip_grad_norm_
 from abreast.optim.prepared import move_state
-from abreast.registry import Stateful
 from abreast.report import Log, plain_values
+from abreast.stateful import Stateful
 from abreast.step.ddp import DdpJoinable
 from abreast.step.join import Join
 

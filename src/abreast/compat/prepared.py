@@ -8,7 +8,7 @@ from abreast import _torch
 from abreast.compat.loaders import PreparedLoader
 from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica
 from abreast.compression import Compressor
-from abreast.registry import Stateful
+from abreast.stateful import Stateful
 
 
 @dataclass

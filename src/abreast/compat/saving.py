@@ -11,15 +11,17 @@ import torch
 from abreast import rng
 from abreast.checkpoint import compressors, folder
 from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
+from abreast.checkpoint.lineage import Overwriting
 from abreast.checkpoint.optimizers import own_state
 from abreast.checkpoint.snapshot import State
 from abreast.checkpoint.store import Store
+from abreast.checkpoint.writing import writing
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.compat.options import ProjectConfiguration
 from abreast.compat.prepared import Prepared
 from abreast.compat.wrappers import Accumulation
 from abreast.errors import CheckpointError
-from abreast.registry import Stateful
+from abreast.stateful import Stateful
 
 
 @dataclass
@@ -41,14 +43,10 @@ class Saver:
         project.iteration += 1
         own = _OwnState(self)
         if rank:
-            Store(own.alone, own).save(Path(output_dir, f"process-{rank}"), keep=1)
+            Store(own.alone, Overwriting()).save(own, Path(output_dir, f"process-{rank}"), keep=1)
             return str(output_dir)
-        written = Store(own.alone, _CommonState(self)).save(output_dir, keep=1)
-        # Scripts look for the weights where Accelerate puts them.
-        link = written.with_name(f".{folder.WEIGHTS}.link")
-        link.unlink(missing_ok=True)
-        link.symlink_to(Path(written.name, folder.WEIGHTS))
-        link.replace(written.with_name(folder.WEIGHTS))
+        written = Store(own.alone, Overwriting()).save(_CommonState(self), output_dir, keep=1)
+        _show_weights(written)
         if project.automatic_checkpoint_naming and project.total_limit:
             for _, path in self._automatic_folders()[: -project.total_limit]:
                 if path != written.parent and folder.newest_first(path):
@@ -72,10 +70,12 @@ class Saver:
             raise CheckpointError(
                 f"{input_dir} was written by Accelerate, as pickles; load its model.safetensors by hand"
             )
-        Store(workers, _CommonState(self)).load(input_dir, missing_ok=False)
+        Store(workers, Overwriting()).load(_CommonState(self), input_dir, missing_ok=False)
         if workers.rank:
             own = _OwnState(self)
-            Store(own.alone, own).load(Path(input_dir, f"process-{workers.rank}"), missing_ok=True)
+            Store(own.alone, Overwriting()).load(
+                own, Path(input_dir, f"process-{workers.rank}"), missing_ok=True
+            )
 
     def _automatic_root(self) -> Path:
         return Path(self.project.project_dir or ".", "checkpoints")
@@ -87,8 +87,22 @@ class Saver:
         )
 
 
+def _show_weights(checkpoint: Path) -> None:
+    """Scripts look for them where Accelerate puts them. A file system with no links gets a copy."""
+    new = checkpoint.with_name(f".{folder.WEIGHTS}.link")
+    new.unlink(missing_ok=True)
+    try:
+        new.symlink_to(Path(checkpoint.name, folder.WEIGHTS))
+    except OSError:
+        with writing(checkpoint.parent, "a copy of the weights"):
+            shutil.copyfile(checkpoint / folder.WEIGHTS, new)
+    new.replace(checkpoint.with_name(folder.WEIGHTS))
+
+
 class _OwnState:
     """What differs by process: random generators, and the compressors' residuals."""
+
+    is_sharded = continues_the_run = False
 
     def __init__(self, saver: Saver) -> None:
         self.alone = WorkerGroup(None, saver.workers.device)
@@ -114,6 +128,8 @@ class _OwnState:
 
 class _CommonState:
     """The main process's state. A process that saved nothing of its own takes its compressors' too."""
+
+    is_sharded = continues_the_run = False
 
     def __init__(self, saver: Saver) -> None:
         self._saver = saver

@@ -27,6 +27,8 @@ class Loading:
         self.scopes = RandomScopes(device)
         self.looks = Looks(self.seeds, self.scopes, self.progress)
         self.unclaimed: list[SavedLoader] = []  # saved inside a pass, and not yet prepared by this script
+        # Numbers of loaders that a load has left at their start, though one may be the loader that trained.
+        self.doubtful: set[int] = set()
 
     def open_position(self, source: Source) -> Position:
         """A loader that is made after `load`, as one for each epoch is, takes up where its like stood."""

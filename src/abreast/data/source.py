@@ -8,7 +8,6 @@ import random
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
@@ -18,8 +17,7 @@ from abreast.data.plan import Cut, Plan
 from abreast.data.seeds import Draws, Seeds, draw_seed
 from abreast.data.turn import Batch, Turn
 from abreast.preemption import shield_loader_worker, starting_loader_workers
-
-AnyGenerator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
+from abreast.rng import AnyGenerator
 
 Trace = dict[str, Any]
 """What a source notes during a pass, so that the pass can be continued from a checkpoint."""
@@ -132,16 +130,11 @@ class Source(abc.ABC):
         ]
 
     def generator_states(self) -> list[Any]:
-        return [_state_of(generator) for generator in self.generators]
+        return [rng.state_of(generator) for generator in self.generators]
 
     def set_generator_states(self, states: list[Any]) -> None:
         for generator, state in zip(self.generators, states, strict=True):
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif isinstance(generator, random.Random):
-                generator.setstate(state)
-            else:
-                generator.set_state(state)
+            rng.set_state_of(generator, state)
 
     def takes_base_seed(self, epoch: int) -> bool:
         """Whether a plain DataLoader draws a seed for its workers at the start of this pass."""
@@ -229,12 +222,6 @@ def is_torchdata_loader(loader: object) -> bool:
 
 def unchanged(item: Any) -> Any:
     return item
-
-
-def _state_of(generator: AnyGenerator) -> object:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def _start_worker(dataset: Any, user_function: Callable[[int], None] | None, number: int) -> None:

@@ -16,7 +16,7 @@ from abreast.compression.torch_hook import CommHook
 from abreast.errors import AbreastError
 from abreast.layers.buffers import Buffers
 from abreast.parameters import ParameterTable
-from abreast.registry import Stateful
+from abreast.stateful import Stateful
 from abreast.step.discover import find_optimizers, find_schedulers
 from abreast.sync import BackwardPlan, CommHookSync, DdpSync, GradientSync, Reduction
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.replicate import broadcast_nested, broadcast_tensors
 from abreast.errors import AbreastError
-from abreast.registry import Stateful
+from abreast.stateful import Stateful
 from abreast.sync import GradientSync
 
 _ALIGN = Call(Op.JOIN_ALIGN)

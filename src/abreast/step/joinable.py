@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from abreast.comm import Call
 from abreast.layers.models import ModelLayers
-from abreast.registry import Placement, Registry, Stateful, items
+from abreast.registry import Placement, Registry, items
+from abreast.stateful import Stateful
 from abreast.step.discover import find_optimizers, find_schedulers
 from abreast.step.loss_scale import LossScale
 from abreast.sync import GradientSync

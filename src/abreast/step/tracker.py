@@ -30,6 +30,11 @@ _TRAINED_ON_A_LOOK = Objection(
     "this pass was taken for a look at the data, and so did not continue the checkpoint's epoch; start "
     "it outside torch.no_grad(), and after reading loader.epoch"
 )
+_TRAINED_ON_A_STRANGER = Objection(
+    "this loader has started afresh, since the checkpoint's loaders differ from this run's and another has "
+    "taken the place of the one that trained; prepare the saving run's loaders first, in its order and with "
+    'its sizes, or begin anew with run.load(folder, only="models")'
+)
 _UNKNOWN_PLACE = (
     "the loop has taken several batches before training, and it is not known which it has trained on, so "
     "a resumed run may skip some; pass batch= to run.backward"
@@ -149,6 +154,8 @@ class Tracker:
             self._note_training(attribution)
             if any(own.start.is_look for own in self._partners):
                 objections.append(_TRAINED_ON_A_LOOK)
+            if self._loading.doubtful and self._partners:
+                objections += self._settle_doubt()
             self._batches.note_backward(attribution)
             self.loops.note_use()
         if loss is not None:
@@ -178,6 +185,13 @@ class Tracker:
         self.fillers.warn_of_ended()
         if self._resume_warning is not None:
             warn(self._resume_warning)
+
+    def _settle_doubt(self) -> list[Objection]:
+        """The first loader that trains after a load shows whether the right one got the saved place."""
+        if all(own.source.number in self._loading.doubtful for own in self._partners):
+            return [_TRAINED_ON_A_STRANGER]
+        self._loading.doubtful = set()
+        return []
 
     def _note_training(self, attribution: Attribution) -> None:
         """Running passes move on together, as under `zip`, whichever of them this loss came from."""

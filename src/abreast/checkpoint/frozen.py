@@ -1,0 +1,128 @@
+"""Leaving parameters that never trained out of a checkpoint, and checking that a model has them.
+
+A parameter is left out only if it still has the values with which the script began to train, since only
+those will be there again when the script resumes. A layer that was frozen after it had trained, or a
+teacher that follows the student by hand, is therefore saved.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+from abreast import parts
+from abreast.checkpoint import fingerprints
+from abreast.checkpoint.snapshot import State
+from abreast.comm import Call, Op, WorkerGroup
+from abreast.data.ticket import Ticket
+from abreast.errors import CheckpointError
+from abreast.parameters import parameters_of
+from abreast.registry import Registry, items
+from abreast.step.observers import Observer
+from abreast.step.replicas import checksums_of
+from abreast.step.weights import Weighing
+
+
+class Untrained(Observer):
+    """Takes a quick checksum of each parameter that cannot train, when the run first uses its model."""
+
+    def __init__(self, registry: Registry, workers: WorkerGroup) -> None:
+        self._registry = registry
+        self._workers = workers
+        self._num_seen = 0  # of the registry's models
+        self._at_start: dict[torch.Tensor, torch.Tensor] = {}  # the checksums stay on their device
+
+    def on_batch(self, ticket: Ticket, data: object) -> None:
+        self.note_start()
+
+    def on_backward(self, loss: torch.Tensor | None, ticket: Ticket | None, weighing: Weighing) -> None:
+        self.note_start()
+
+    def note_start(self) -> None:
+        if self._num_seen < len(self._registry.models):
+            models = items(self._registry.models[self._num_seen :])
+            self._num_seen = len(self._registry.models)
+            candidates = self._untrainable([p for model in models for p in model.parameters()])
+            self._at_start = dict(zip(candidates, _checksums(candidates), strict=True)) | self._at_start
+
+    def start_again(self) -> None:
+        """The script has loaded the weights that it is going to begin with."""
+        self._num_seen, self._at_start = 0, {}
+
+    def leave_out(self, states: list[State]) -> list[State]:
+        """Removes them from the models' `states`, and returns what describes them. All workers call it."""
+        self.note_start()
+        candidates = self._untrainable(list(self._at_start))
+        unchanged = {
+            parameter
+            for parameter, now in zip(candidates, _checksums(candidates), strict=True)
+            if now.item() == self._at_start[parameter].item()
+        }
+        tensors = _tensors_of(self._registry)
+        own = {
+            place
+            for place, tensor in tensors.items()
+            if isinstance(tensor, torch.Tensor) and tensor in unchanged
+        }
+        everywhere = set.intersection(*self._workers.all_gather_object(Call(Op.SAVE, "frozen"), own).values())
+        left_out = {place: tensor for place, tensor in tensors.items() if place in everywhere}
+        described: list[State] = [{} for _ in states]
+        for (number, key), description in _describe(self._workers, Call(Op.SAVE, "frozen"), left_out).items():
+            described[number][key] = description
+            del states[number][key]
+        return described
+
+    def _untrainable(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        optimizers = [prepared.optimizer for prepared in items(self._registry.optimizers)]
+        optimized = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        return [
+            parameter
+            for parameter in dict.fromkeys(parameters)
+            if not (parameter.requires_grad and (parameter in optimized or not optimizers))
+            and fingerprints.can_take(parameter)
+        ]
+
+
+def check_own_match(workers: WorkerGroup, models: list[torch.nn.Module], frozen: list[State]) -> None:
+    """`frozen` is what a checkpoint says of each model, whose keys and shapes fit. All workers call it."""
+    tensors = {}
+    for number, (model, described) in enumerate(zip(models, frozen, strict=True)):
+        state = model.state_dict(keep_vars=True) if described else {}
+        tensors.update({(number, key): state[key] for key in described})
+    if not tensors:
+        return
+    for (number, key), own in _describe(workers, Call(Op.LOAD, "frozen"), tensors).items():
+        if own != (old := frozen[number][key]):
+            same_type = own["dtype"] == old["dtype"]
+            how = "has other values here" if same_type else f"was {old['dtype']}, and is {own['dtype']} here"
+            raise CheckpointError(
+                f"the checkpoint was saved with frozen=False, and {key}, which it leaves out, {how}. Nothing "
+                "was changed; before run.load, give the model the base weights that the saving run began with"
+            )
+
+
+def _tensors_of(registry: Registry) -> dict[tuple[int, str], torch.Tensor]:
+    """By the number of the model, and the key."""
+    return {
+        (number, key): tensor
+        for number, model in enumerate(items(registry.models))
+        for key, tensor in model.state_dict(keep_vars=True).items()
+    }
+
+
+def _checksums(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(checksums_of(map(parts.local, parameters)).unbind())
+
+
+def _describe(
+    workers: WorkerGroup, call: Call, tensors: Mapping[tuple[int, str], torch.Tensor]
+) -> dict[tuple[int, str], State]:
+    distinct = list(dict.fromkeys(tensors.values()))
+    checksums = dict(zip(distinct, fingerprints.take(workers, call, distinct), strict=True))
+    return {
+        place: {
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+            "checksum": checksums[tensor],
+        }
+        for place, tensor in tensors.items()
+    }
