@@ -65,7 +65,7 @@ def flip_last_byte(file):
 
 
 def rewrite(checkpoint, change_state=None, **manifest_keys):
-    """Change a checkpoint as docs/checkpoints.md describes it, and keep its checksums right."""
+    """Change a checkpoint as docs/formats.md describes it, and keep its checksums right."""
     manifest = json.loads((checkpoint / "manifest.json").read_text()) | manifest_keys
     if change_state:
         state = json.loads((checkpoint / "state.json").read_text())

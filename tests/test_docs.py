@@ -21,6 +21,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks():
     for page in PAGES:
+        if page.stem == "recipes":  # test_recipes.py runs those
+            continue
         found = re.findall(
             r"(<!-- one process -->\n)?```(python|diff)\n(.*?)```", page.read_text(), re.DOTALL
         )
@@ -134,7 +136,6 @@ CHECKS = {
     "README-3": imports_ours,
     "accelerate-0": as_under_accelerate,
     "checkpoints-0": plain(3),
-    "checkpoints-1": plain(0),
     "chunks-0": plain(),
     "chunks-1": plain(loss=contrastive),
     "chunks-2": plain(loss=contrastive),
@@ -144,6 +145,7 @@ CHECKS = {
     "data-0": plain(batch_size=24, schedule=True),
     "data-1": scores_every_sample_once,
     "data-2": has_the_plain_accuracy,
+    "formats-0": plain(0),
     "large-models-0": plain(clip=1.0),
     "large-models-1": plain(0),
     "large-models-2": plain(),

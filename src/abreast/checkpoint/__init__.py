@@ -1,1 +1,1 @@
-"""Saving a run and continuing it, on any number of workers. docs/checkpoints.md gives the format."""
+"""Saving a run and continuing it, on any number of workers. docs/formats.md gives the format."""

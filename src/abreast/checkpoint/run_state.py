@@ -1,6 +1,6 @@
 """What a run's checkpoint holds: collecting it, checking it against a run, and putting it back.
 
-The keys are those of docs/checkpoints.md. They are a stored format, and do not follow renames in the code.
+The keys are those of docs/formats.md. They are a stored format, and do not follow renames in the code.
 """
 
 import torch
