@@ -1,6 +1,6 @@
 """Kill a process at random moments while it saves with keep=1, and check that a whole checkpoint loads.
 
-python tests/kill_while_saving.py --kills 100
+python tests/kill_while_saving.py --kills 100 [--background]
 """
 
 import argparse
@@ -22,30 +22,35 @@ def prepared():
     return run, *run.prepare(model, torch.optim.Adagrad(model.parameters()))
 
 
-def save_for_ever(folder, saved):
+def save_for_ever(folder, saved, background):
+    """`saved` is the last step whose checkpoint is known to be whole."""
     run, model, optimizer = prepared()
     run.load(folder, missing_ok=True)
+    first = run.step + 1
     while True:
         run.backward(sum(parameter.sum() for parameter in model))
         optimizer.step()
         optimizer.zero_grad()
         for parameter in model:
             parameter.data.fill_(run.step)
-        run.save(folder, keep=1)
-        saved.value = run.step
+        run.save(folder, keep=1, wait=not background)
+        if run.step - background >= first:
+            saved.value = run.step - background
 
 
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=100)
-    kills, dice, interrupted = parser.parse_args().kills, random.Random(0), 0
+    parser.add_argument("--background", action="store_true", help="save with wait=False")
+    args = parser.parse_args()
+    kills, dice, interrupted = args.kills, random.Random(0), 0
     warnings.filterwarnings("error", "skipping")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["abreast", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(kills):
             saved = context.RawValue("q", 0)
-            process = context.Process(target=save_for_ever, args=(folder, saved))
+            process = context.Process(target=save_for_ever, args=(folder, saved, args.background))
             process.start()
             while not saved.value and process.is_alive():
                 time.sleep(0.001)

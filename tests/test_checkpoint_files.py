@@ -201,10 +201,10 @@ def test_folder_that_is_not_shared_is_detected(tmp_path):
 
 
 @pytest.mark.slow
-def test_kills_while_saving_lose_nothing():
-    subprocess.run(
-        [sys.executable, ROOT / "tests/kill_while_saving.py", "--kills", "8"], check=True, timeout=120
-    )
+@pytest.mark.parametrize("options", ["--kills 8", "--kills 100 --background"])
+def test_kills_while_saving_lose_nothing(options):
+    script = ROOT / "tests/kill_while_saving.py"
+    subprocess.run([sys.executable, script, *options.split()], check=True, timeout=170)
 
 
 def version_1_run():

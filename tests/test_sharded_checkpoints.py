@@ -363,7 +363,7 @@ def counting(**options):
     return run, *run.prepare(model, torch.optim.Adagrad(model.parameters()))
 
 
-def save_until_killed(folder, victim, seconds):
+def save_until_killed(folder, victim, seconds, wait):
     run, model, optimizer = counting(shard_parameters=True)
     run.load(folder / "checkpoints", missing_ok=True)
     killer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL))
@@ -373,20 +373,22 @@ def save_until_killed(folder, victim, seconds):
         optimizer.zero_grad()
         for parameter in model.parameters():
             parts.local(parameter).detach().fill_(run.step)
-        run.save(folder / "checkpoints", keep=1)
-        (folder / f"saved-{run.step}").touch()
-        if rank() == victim and killer.ident is None:
+        run.save(folder / "checkpoints", keep=1, wait=wait)
+        whole = run.step if wait else run.step - 1
+        (folder / f"saved-{whole}").touch()
+        if rank() == victim and whole and killer.ident is None:
             killer.start()
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.filterwarnings("error:skipping")
-def test_100_kills_while_saving_lose_nothing(tmp_path):
+@pytest.mark.parametrize("wait", [True, False])
+def test_100_kills_while_saving_lose_nothing(tmp_path, wait):
     dice, interrupted = random.Random(0), 0
     for _ in range(100):
         with pytest.raises(pytest.fail.Exception, match=r"ended with code -9|WorkerError"):
-            call(2, save_until_killed, tmp_path, dice.randrange(2), dice.uniform(0, 0.1))
+            call(2, save_until_killed, tmp_path, dice.randrange(2), dice.uniform(0, 0.1), wait)
         interrupted += len(list((tmp_path / "checkpoints").iterdir())) > 1
         run, model, optimizer = counting()
         with run:

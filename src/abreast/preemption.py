@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from types import FrameType
@@ -14,7 +15,7 @@ from abreast import _fork_server
 
 SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
 
-_awaited: set[threading.Thread] = set()  # by a process that is told to die
+_awaited: dict[threading.Event, int] = {}  # what must be set before a process may die, and which process
 
 
 class StopRequest:
@@ -34,6 +35,7 @@ class StopRequest:
         for number, previous in self._previous.items():
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, signal.SIG_DFL if previous is None else previous)
+        _choose_handler()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.heard = True
@@ -41,31 +43,31 @@ class StopRequest:
             previous(number, frame)
 
 
-def delay_death_for(thread: threading.Thread) -> None:
-    """A signal that would end the process at once now does so when the thread has finished."""
-    _awaited.add(thread)
-    _replace_handler(signal.SIG_DFL, _die_later)
+def delay_death_for(done: threading.Event) -> None:
+    """A signal that would end the process at once now does so when another thread has set this."""
+    _awaited[done] = os.getpid()
+    _choose_handler()
 
 
-def stop_delaying_for(thread: threading.Thread) -> None:
-    _awaited.discard(thread)
-    if not _awaited:
-        _replace_handler(_die_later, signal.SIG_DFL)
+def stop_delaying_for(done: threading.Event) -> None:
+    _awaited.pop(done, None)
+    _choose_handler()
 
 
-def _replace_handler(old: Any, new: Any) -> None:
+def _choose_handler() -> None:
+    """For the signals that nobody else handles."""
     if threading.current_thread() is threading.main_thread():
         for number in SIGNALS:
-            if signal.getsignal(number) == old:
-                signal.signal(number, new)
+            if signal.getsignal(number) in (signal.SIG_DFL, _die_later):
+                signal.signal(number, _die_later if _awaited else signal.SIG_DFL)
 
 
 def _die_later(number: int, frame: FrameType | None) -> None:
     if signal.getsignal(number) != _die_later:
         return  # a newer handler has called it, and means the process to live
-    for thread in list(_awaited):
-        if thread.is_alive():
-            thread.join()
+    for done, process in list(_awaited.items()):
+        while process == os.getpid() and not done.is_set():
+            time.sleep(0.01)  # `wait` needs a lock, which the interrupted code may hold
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 

@@ -19,14 +19,14 @@ class BackgroundWrite:
 
     def __init__(self, write: Callable[[], None]) -> None:
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(write,), name="abreast saving", daemon=False)
-        preemption.delay_death_for(self._thread)
-        self._thread.start()
+        self._done = threading.Event()
+        threading.Thread(target=self._run, args=(write,), name="abreast saving", daemon=False).start()
+        preemption.delay_death_for(self._done)
 
     def finish(self) -> Exception | None:
         """Wait for it. Its error is now the caller's to raise."""
-        self._thread.join()
-        preemption.stop_delaying_for(self._thread)
+        self._done.wait()  # if an exception interrupts `join`, Python takes the thread for ended
+        preemption.stop_delaying_for(self._done)
         _unheard.pop(self, None)
         return self._error
 
@@ -37,6 +37,8 @@ class BackgroundWrite:
             log.error("abreast: a save in the background has failed: %s", error)
             error.add_note("(from the save that was started earlier, with wait=False)")
             self._error, _unheard[self] = error, os.getpid()
+        finally:
+            self._done.set()
 
 
 @atexit.register

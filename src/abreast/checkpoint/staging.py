@@ -1,11 +1,13 @@
 """Memory on the host for copies of the tensors that a background save is going to write."""
 
 import mmap
+import sys
 from collections.abc import Sequence
 
 import torch
 
 _ALIGNMENT = 64
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's numbers; Python has no name for the second
 
 
 class Staging:
@@ -35,11 +37,15 @@ class Staging:
 
 @torch.inference_mode(False)  # a later save, outside that mode, could not write to it
 def _allocate(size: int) -> torch.Tensor:
-    """Huge pages are the quicker to get. A loader worker that inherited the memory would hold it again."""
+    """Huge pages are the quicker to get. A loader worker that inherited the memory would hold it again.
+
+    So a fork gets zeros. It must keep the addresses, since it unmaps them when it drops the run.
+    """
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    for advice in ("MADV_HUGEPAGE", "MADV_DONTFORK"):
-        try:
-            memory.madvise(getattr(mmap, advice))
-        except (AttributeError, OSError):  # only Linux has them, and only some of its kernels the first
-            continue
+    if sys.platform == "linux":
+        for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            try:
+                memory.madvise(advice)
+            except OSError:  # not every kernel takes it
+                continue
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -84,8 +84,6 @@ class SidePeers:
             return
         self._ended.set()
         self._heart.join()
-        if self._lost is not None:
-            return
         try:
             deadline = time.monotonic() + _PARTING_SECONDS
             self._store.add("ended", 1)
