@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 import torch
 
-from abreast import parts
 from abreast.checkpoint import fingerprints
 from abreast.checkpoint.snapshot import State
 from abreast.comm import Call, Op, WorkerGroup
@@ -18,12 +17,11 @@ from abreast.errors import CheckpointError
 from abreast.parameters import parameters_of
 from abreast.registry import Registry, items
 from abreast.step.observers import Observer
-from abreast.step.replicas import checksums_of
 from abreast.step.weights import Weighing
 
 
 class Untrained(Observer):
-    """Takes a quick checksum of each parameter that cannot train, when the run first uses its model."""
+    """Takes a checksum of each parameter that cannot train, when the run first uses its model."""
 
     def __init__(self, registry: Registry, workers: WorkerGroup) -> None:
         self._registry = registry
@@ -42,7 +40,7 @@ class Untrained(Observer):
             models = items(self._registry.models[self._num_seen :])
             self._num_seen = len(self._registry.models)
             candidates = self._untrainable([p for model in models for p in model.parameters()])
-            self._at_start = dict(zip(candidates, _checksums(candidates), strict=True)) | self._at_start
+            self._at_start = fingerprints.of_parts(candidates) | self._at_start
 
     def start_again(self) -> None:
         """The script has loaded the weights that it is going to begin with."""
@@ -51,22 +49,18 @@ class Untrained(Observer):
     def leave_out(self, states: list[State]) -> list[State]:
         """Removes them from the models' `states`, and returns what describes them. All workers call it."""
         self.note_start()
-        candidates = self._untrainable(list(self._at_start))
-        unchanged = {
-            parameter
-            for parameter, now in zip(candidates, _checksums(candidates), strict=True)
-            if now.item() == self._at_start[parameter].item()
-        }
+        call, now = Call(Op.SAVE, "frozen"), fingerprints.of_parts(self._untrainable(list(self._at_start)))
+        unchanged = {parameter for parameter in now if int(now[parameter]) == int(self._at_start[parameter])}
         tensors = _tensors_of(self._registry)
         own = {
             place
             for place, tensor in tensors.items()
             if isinstance(tensor, torch.Tensor) and tensor in unchanged
         }
-        everywhere = set.intersection(*self._workers.all_gather_object(Call(Op.SAVE, "frozen"), own).values())
+        everywhere = set.intersection(*self._workers.all_gather_object(call, own).values())
         left_out = {place: tensor for place, tensor in tensors.items() if place in everywhere}
         described: list[State] = [{} for _ in states]
-        for (number, key), description in _describe(self._workers, Call(Op.SAVE, "frozen"), left_out).items():
+        for (number, key), description in _describe(self._workers, call, left_out, now).items():
             described[number][key] = description
             del states[number][key]
         return described
@@ -109,15 +103,14 @@ def _tensors_of(registry: Registry) -> dict[tuple[int, str], torch.Tensor]:
     }
 
 
-def _checksums(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(checksums_of(map(parts.local, parameters)).unbind())
-
-
 def _describe(
-    workers: WorkerGroup, call: Call, tensors: Mapping[tuple[int, str], torch.Tensor]
+    workers: WorkerGroup,
+    call: Call,
+    tensors: Mapping[tuple[int, str], torch.Tensor],
+    known: Mapping[torch.Tensor, torch.Tensor] | None = None,
 ) -> dict[tuple[int, str], State]:
     distinct = list(dict.fromkeys(tensors.values()))
-    checksums = dict(zip(distinct, fingerprints.take(workers, call, distinct), strict=True))
+    checksums = dict(zip(distinct, fingerprints.take(workers, call, distinct, known), strict=True))
     return {
         place: {
             "dtype": str(tensor.dtype).removeprefix("torch."),
