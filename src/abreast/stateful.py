@@ -1,5 +1,6 @@
 """Giving dicts and random generators the `state_dict` and `load_state_dict` that checkpoints ask for."""
 
+import copy
 from collections.abc import Mapping, MutableMapping
 from typing import Any, Protocol
 
@@ -36,6 +37,14 @@ class GeneratorState:
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         rng.set_state_of(self.generator, state["generator"])
+
+    def can_load(self, state: Any) -> bool:
+        """A generator takes only the state of one of its own kind, on its kind of device."""
+        try:
+            GeneratorState(copy.deepcopy(self.generator)).load_state_dict(state)
+        except (TypeError, ValueError, LookupError, RuntimeError):
+            return False
+        return True
 
 
 def as_stateful(name: str, item: Any) -> Stateful:

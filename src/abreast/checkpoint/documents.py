@@ -19,10 +19,11 @@ class OverLimit(ValueError):
 
 
 def read(file: Path) -> Any:
-    check_size(file.name, file.stat().st_size)
-    text = file.read_bytes()
+    check_size(file.name, size := file.stat().st_size)
+    with open(file, "rb") as opened:
+        text = opened.read(size)  # a device has no size, and no end
     check(file.name, text)
-    return json.loads(text)
+    return json.loads(text.decode("utf-8-sig"))  # json would take UTF-16 too, which `check` misreads
 
 
 def check_size(name: str, size: int) -> None:

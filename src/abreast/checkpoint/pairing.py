@@ -48,15 +48,13 @@ class Pairing:
 
     def doubtful(self) -> set[int]:
         """The run's loaders that would start afresh, though each may be the one that has trained."""
-        if self._news == self._olds[: len(self._news)]:
-            return set()
-        is_one_missing = not self._needed.issubset(self.partners.values())
-        trained = [self._olds[number] for number in self._needed]
-        return {
-            number
-            for number, new in enumerate(self._news)
-            if self.partners.get(number) not in self._needed and (is_one_missing or new in trained)
-        }
+        fresh = {n: new for n, new in enumerate(self._news) if self.partners.get(n) not in self._needed}
+        missing = self._needed.difference(self.partners.values())
+        is_same_so_far = self._news == self._olds[: len(self._news)]  # it may prepare the others later
+        if missing and not is_same_so_far:
+            return set(fresh)
+        suspects = [self._olds[number] for number in (missing if is_same_so_far else self._needed)]
+        return {number for number, new in fresh.items() if new in suspects}
 
     def _comparable(self, signature: Signature) -> Signature:
         """The sizes of a loader that yields only its worker's data change with the number of workers."""
@@ -86,9 +84,7 @@ class Pairing:
                 groups[repr(sorted(signature.items()))][side].append(number)
         partners: dict[int, int] = {}
         for news, olds in groups.values():
-            if len(news) != len(
-                olds
-            ):  # some were added or dropped, and the others may have kept their number
+            if len(news) != len(olds):  # some came or went, and the others may have kept their number
                 partners |= {number: number for number in news if number in olds}
                 news, olds = [n for n in news if n not in olds], [n for n in olds if n not in news]
             partners |= dict(zip(news, olds, strict=False))

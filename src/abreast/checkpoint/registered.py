@@ -8,7 +8,7 @@ import torch
 
 from abreast import parts
 from abreast.checkpoint import tree
-from abreast.checkpoint.checks import check_equal, copied
+from abreast.checkpoint.checks import check_equal, check_tensors, copied
 from abreast.checkpoint.snapshot import State
 from abreast.checkpoint.stored import Stored, read_like
 from abreast.comm import Call, Op, WorkerGroup
@@ -16,7 +16,7 @@ from abreast.comm.pickling import encode
 from abreast.errors import CheckpointError
 from abreast.nested import children, leaves, rebuild
 from abreast.registry import Entry
-from abreast.stateful import GeneratorState, Stateful
+from abreast.stateful import DictState, GeneratorState, Stateful
 
 _PER_WORKER_BYTES = 1 << 20
 
@@ -50,6 +50,16 @@ def states_for(entries: Mapping[str, Entry[Stateful]], saved: State, workers: Wo
             if len(set(map(encode, witnesses))) > 1:
                 states[name] = olds[workers.rank] if workers.rank < len(olds) else present
     return states
+
+
+def check(name: str, item: Stateful, saved: Any) -> None:
+    """An object of the script's own judges its state only when it loads it."""
+    if isinstance(item, torch.nn.Module):
+        check_tensors(item.state_dict(), saved)
+    elif isinstance(item, DictState) and not isinstance(saved, Mapping):
+        raise CheckpointError(f"{name} is a dict here, and not in it")
+    elif isinstance(item, GeneratorState) and not item.can_load(saved):
+        raise CheckpointError(f"{name} is a generator here, and of another kind or device in it")
 
 
 def read(saved: Any, own: object, path: str, parameters: Mapping[str, torch.Tensor]) -> Any:

@@ -103,8 +103,7 @@ class RunState:
             states = registered.states_for(registry.registered, saved, self._workers)
             check_equal("the list of registered objects", sorted(states), sorted(registry.registered))
             for name, entry in registry.registered.items():
-                if isinstance(entry.item, torch.nn.Module):
-                    check_tensors(entry.item.state_dict(), states[name])
+                registered.check(name, entry.item, states[name])
             self._pairing(saved).check()
 
     def restore(self, saved: State) -> None:

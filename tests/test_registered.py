@@ -1,0 +1,117 @@
+"""Dicts and random generators in checkpoints."""
+
+import collections
+import random
+
+import numpy as np
+import pytest
+import torch
+from common import assert_close, device, rank
+from pool import call, on
+
+import abreast
+
+
+@on(3)
+def test_dict_is_restored_in_place_and_for_each_worker(tmp_path):
+    def make(value):
+        history, inner = [value] * value, collections.defaultdict(list, {value: [value]})
+        state = {"best": value, "history": history, "inner": inner, f"key {value}": None}
+        return state, history, inner, {"sum": torch.full((2,), value, device=device())}
+
+    with abreast.Run() as run:
+        state, *_, tensors = make(rank())
+        run.register(state=state, tensors=tensors)
+        run.save(tmp_path)
+    with abreast.Run() as run:
+        restored = state, history, inner, tensors = make(1 + 4 * (rank() == 1))
+        run.register(state=state, tensors=tensors)
+        run.load(tmp_path)
+    assert restored[:3] == make(rank())[:3] and state["history"] is history and state["inner"] is inner
+    assert (
+        inner["new"] == [] and tensors["sum"].tolist() == [rank()] * 2 and tensors["sum"].device == device()
+    )
+
+
+def test_lists_that_start_as_one_are_restored_apart(tmp_path):
+    with abreast.Run() as run:
+        run.register(state={"train": [1], "valid": [2]})
+        run.save(tmp_path)
+        run.register(state=(state := dict.fromkeys(["train", "valid"], [])))  # noqa: RUF024
+        run.load(tmp_path)
+    assert state == {"train": [1], "valid": [2]}
+
+
+def generators(seed):
+    return {
+        "of_torch": torch.Generator(device()).manual_seed(seed),
+        "of_python": random.Random(seed),
+        "of_numpy": np.random.default_rng(seed),
+        "twister": np.random.Generator(np.random.MT19937(seed)),
+        "legacy": np.random.RandomState(seed),
+    }
+
+
+def draw(own):
+    """Python's and the legacy generator make normal numbers in pairs, and so have one in store."""
+    return [
+        torch.randn((), generator=own["of_torch"], device=device()).item(),
+        own["of_python"].gauss(),
+        *(float(own[name].normal()) for name in ("of_numpy", "twister", "legacy")),
+    ]
+
+
+def drawn(seed, count):
+    own = generators(seed)
+    return [draw(own) for _ in range(count)][-1]
+
+
+@pytest.mark.parametrize(
+    ("savers", "loaders"), [(3, 3), (3, 1), (1, 3), pytest.param(2, 3, marks=pytest.mark.slow)]
+)
+def test_generators_go_on_and_stay_alike_or_different(tmp_path, savers, loaders):
+    def register(run, seed):
+        alike, different = generators(seed), generators(seed + 10 + rank())
+        run.register(**alike, **{f"own_{name}": each for name, each in different.items()})
+        run.register(state=(state := {"saver": seed + rank()}))
+        return alike, different, state
+
+    def save():
+        with abreast.Run() as run:
+            alike, different, _ = register(run, 0)
+            draw(alike), draw(different)
+            run.save(tmp_path, wait=False)
+            draw(alike), draw(different)
+
+    def load():
+        with abreast.Run() as run:
+            alike, different, state = register(run, 100)
+            run.load(tmp_path)
+        assert_close(draw(alike), drawn(0, 2), 0)
+        assert_close(draw(different), drawn(10 + rank(), 2) if rank() < savers else drawn(110 + rank(), 1), 0)
+        assert state == {"saver": rank() if savers == loaders else 0}
+
+    call(savers, save)
+    call(loaders, load)
+
+
+@pytest.mark.parametrize("saved", ["of_torch", "of_python", "of_numpy", "twister", "state"])
+def test_generator_of_another_kind_is_refused_before_anything_changes(tmp_path, saved):
+    other = "of_python" if saved == "of_torch" else "of_numpy" if saved == "twister" else "of_torch"
+    with abreast.Run() as run:
+        run.register(first={"value": 1}, dice=generators(0).get(saved, {"not": "a generator"}))
+        run.save(tmp_path)
+        run.register(first=(first := {"value": 2}), dice=generators(0)[other])
+        with pytest.raises(abreast.AbreastError, match=r"does not fit this run: .*dice"):
+            run.load(tmp_path)
+    assert first == {"value": 2}
+
+
+def test_what_cannot_be_registered_or_saved_is_named(tmp_path):
+    with abreast.Run() as run:
+        with pytest.raises(TypeError, match="cannot register losses, a list; put it in a dict"):
+            run.register(losses=[])
+        run.register(state={"inner": {"function": print}})
+        with pytest.raises(abreast.AbreastError, match="registered/state/inner/function"):
+            run.save(tmp_path, wait=False)
+    assert not list(tmp_path.iterdir())
