@@ -4,7 +4,6 @@ A checkpoint is written under a hidden name and then renamed, and is renamed bac
 before it is deleted. So whatever has a checkpoint's name was complete when it got it.
 """
 
-import functools
 import json
 import re
 import secrets
@@ -25,8 +24,12 @@ _PART = re.compile(r"part-\d{5,}\.safetensors")
 _NAME = re.compile(r"checkpoint-(\d{6,})-step-(\d+)")
 _HIDDEN = re.compile(r"\.abreast-partial-[0-9a-f]{16}")
 _MAX_PLAIN_MANIFEST_BYTES = 1 << 16  # of one that has no table of sharded tensors
+_MAX_SUMMARIES = 4096
 
 Manifest = dict[str, Any]
+
+# Every save asks for all manifests of its folder, and the tables of sharded runs take long to read.
+_summaries: dict[tuple[object, ...], Manifest] = {}
 
 
 class Damaged(Exception):
@@ -52,8 +55,7 @@ def manifests_in(root: Path) -> dict[Path, Manifest]:
     found = {}
     for path in newest_first(root):
         try:
-            status = (path / MANIFEST).lstat()
-            manifest = _without_table(path.absolute(), (status.st_ino, status.st_mtime_ns, status.st_size))
+            manifest = _summaries.get(_version_of(path)) or _summarise(path, read_manifest(path))
         except (OSError, Damaged, CheckpointError):  # it is not known to be ours, and so is left alone
             continue
         if not path.is_symlink() and {file.name for file in path.iterdir()} <= {MANIFEST, *manifest["files"]}:
@@ -81,7 +83,10 @@ def is_hidden(name: str) -> bool:
 def publish(partial: Path, name: str, content: Manifest) -> None:
     manifest = {"format": FORMAT, "version": VERSION, **content}
     manifest["crc32"] = _checksum(manifest)
-    text = json.dumps(manifest, indent=None if "sharded" in manifest else 1).encode() + b"\n"
+    text = (
+        json.dumps(manifest, indent=None if "sharded" in manifest else 1, check_circular=False).encode()
+        + b"\n"
+    )
     try:
         documents.check(MANIFEST, text)
     except documents.OverLimit as error:
@@ -90,8 +95,9 @@ def publish(partial: Path, name: str, content: Manifest) -> None:
         ) from None
     files.write(partial / MANIFEST, [text], one_thread=True)
     files.sync(partial)
-    partial.rename(partial.with_name(name))
+    final = partial.rename(partial.with_name(name))
     files.sync(partial.parent)
+    _summarise(final, manifest)
 
 
 def delete(path: Path) -> None:
@@ -143,10 +149,19 @@ def verify(path: Path, manifest: Manifest, names: Iterable[str]) -> None:
             raise Damaged(f"{path / name} cannot be read: {error.strerror}") from error
 
 
-@functools.lru_cache(maxsize=4096)
-def _without_table(path: Path, version_of_file: object) -> Manifest:
-    """Every save asks for all manifests of its folder, and those of sharded runs are long."""
-    return {key: value for key, value in read_manifest(path).items() if key != "sharded"}
+def _version_of(path: Path) -> tuple[object, ...]:
+    """It changes when the checkpoint's manifest does."""
+    status = (path / MANIFEST).lstat()
+    return path.absolute(), status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _summarise(path: Path, manifest: Manifest) -> Manifest:
+    """It is remembered without its table."""
+    if len(_summaries) >= _MAX_SUMMARIES:
+        _summaries.clear()
+    summary = {key: value for key, value in manifest.items() if key not in ("sharded", "crc32")}
+    _summaries[_version_of(path)] = summary
+    return summary
 
 
 def _size(file: Path) -> int:
@@ -157,4 +172,5 @@ def _size(file: Path) -> int:
 
 
 def _checksum(manifest: Manifest) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"), check_circular=False)
+    return zlib.crc32(text.encode())

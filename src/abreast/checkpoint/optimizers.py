@@ -131,28 +131,35 @@ def _scattered_state(
     """Tensors stay where they are. The workers tell each other what they hold, to have one outline."""
     local: list[torch.Tensor] = []
 
-    def outline(tensor: torch.Tensor) -> object:
-        if tensor.is_sparse:
-            return tensor
-        local.append(tensor)
-        return _Held(len(local) - 1, tensor.dtype, tuple(tensor.shape))
+    def outline(value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return map_tensors(outline, value)
+        if value.is_sparse:
+            return value
+        local.append(value)
+        return _Held(len(local) - 1, value.dtype, tuple(value.shape))
 
     own = {
-        table.name_of(shard.parameter): map_tensors(outline, optimizer.state.get(shard.parameter, {}))
+        table.name_of(shard.parameter): {
+            key: outline(value) for key, value in optimizer.state.get(shard.parameter, {}).items()
+        }
         for shard in shards
         if workers.rank in shard.spans
     }
     outlines = workers.all_gather_object(Call(Op.SAVE, "optimizer"), own)
 
-    def whole(owner: int, leaf: object) -> object:
-        if not isinstance(leaf, _Held):
-            return leaf
-        return Scattered.whole(leaf.dtype, leaf.shape, local[leaf.number] if owner == workers.rank else None)
+    def whole(owner: int, value: object) -> object:
+        if not isinstance(value, _Held):
+            return map_leaves(lambda leaf: whole(owner, leaf) if isinstance(leaf, _Held) else leaf, value)
+        part = local[value.number] if owner == workers.rank else None
+        return Scattered.whole(value.dtype, value.shape, part)
 
     def sliced(shard: Shard, name: str, key: str, first: _Held) -> Flattened:
         box, part = (slice(0, 0),), None
         if workers.rank in shard.spans:
-            box, part = (slice(*shard.spans[workers.rank]),), local[own[name][key].number]
+            held = own[name][key]
+            assert isinstance(held, _Held)
+            box, part = (slice(*shard.spans[workers.rank]),), local[held.number]
         elements = Scattered(first.dtype, (shard.parameter.numel(),), box, part)
         return Flattened(elements, shard.parameter.shape, shard.place.stride())
 
@@ -162,7 +169,7 @@ def _scattered_state(
         state[name] = {
             key: sliced(shard, name, key, value)
             if len(shard.spans) > 1 and isinstance(value, _Held) and value.shape
-            else map_leaves(functools.partial(whole, owner), value)
+            else whole(owner, value)
             for key, value in outlines[owner][name].items()
         }
     return {name: own for name, own in state.items() if own}

@@ -1,13 +1,13 @@
 """Tensors of which the workers hold parts: the file of one worker's, and the manifest's table of all."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from abreast import parts
 from abreast.checkpoint import files, format2, tree
 from abreast.errors import CheckpointError
 
-Place = tuple[str, int, list[int], list[int]]  # file, offset, start and stop
+Place = tuple[str, int, tuple[int, ...], tuple[int, ...]]  # file, offset, start and stop
 
 
 class Written(NamedTuple):
@@ -15,6 +15,22 @@ class Written(NamedTuple):
 
     files: dict[str, Any]
     parts: dict[str, Place]  # by tensor
+
+
+def scattered_ones(tensors: tree.Named, rank: int) -> dict[str, tree.Scattered]:
+    """Of parts that several workers hold, the first writes its copy."""
+    scattered = {}
+    cuts: dict[object, tuple[parts.Box, bool]] = {}  # a model has many tensors, and few shapes
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tree.Scattered):
+            scattered[name] = tensor
+        elif parts.is_sharded(tensor):
+            layout = (id(tensor.device_mesh), tensor.placements, shape := tensor.shape)
+            if (cut := cuts.get(layout)) is None:
+                cut = cuts[layout] = parts.own_box(tensor), parts.is_holder(tensor, rank)
+            (box, is_holder), part = cut, parts.local(tensor)
+            scattered[name] = tree.Scattered(part.dtype, shape, box, part if is_holder else None)
+    return scattered
 
 
 def own_parts(
@@ -26,8 +42,8 @@ def own_parts(
     places, offset = {}, len(content.header)
     for name, part in content.tensors.items():
         box = scattered[name].box
-        places[name] = (file, offset, [axis.start for axis in box], [axis.stop for axis in box])
-        offset += math.prod(part.shape) * part.dtype.itemsize
+        places[name] = (file, offset, tuple([a.start for a in box]), tuple([a.stop for a in box]))
+        offset += part.nbytes
     return content, places
 
 
@@ -40,11 +56,14 @@ def outline(scattered: Mapping[str, tree.Scattered]) -> dict[str, Any]:
 
 
 def fill_in(table: dict[str, Any], everyone: Sequence[Written]) -> dict[str, Any]:
+    covered = set()
     for name, entry in table.items():
-        entry["parts"] = [written.parts[name] for written in everyone if name in written.parts]
-        if not format2.is_covered(entry):
+        entry["parts"] = places = [written.parts[name] for written in everyone if name in written.parts]
+        cut = (*entry["shape"], *[place[2:] for place in places])
+        if cut not in covered and not format2.is_covered(entry):
             raise CheckpointError(
                 f"cannot save {name}: the workers' parts do not make up the tensor; "
                 "every worker must have it, sharded as a parameter is"
             )
+        covered.add(cut)
     return table

@@ -33,11 +33,7 @@ class Snapshot:
         document = {"models": [_encode_model(n, model, weights, others) for n, model in enumerate(models)]}
         document |= {key: tree.encode(value, key, others) for key, value in rest.items()}
 
-        scattered = {
-            name: tensor if isinstance(tensor, tree.Scattered) else tree.Scattered.of(tensor, rank)
-            for name, tensor in others.items()
-            if isinstance(tensor, tree.Scattered) or parts.is_sharded(tensor)
-        }
+        scattered = shards.scattered_ones(others, rank)
         own, self._places = shards.own_parts(scattered, folder.part_file(rank))
         self._tensor_files = {folder.part_file(rank): own} if own.tensors else {}
         self._table, self._text = {}, b""

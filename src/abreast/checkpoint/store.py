@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -43,6 +45,20 @@ class Checkpoints(Protocol):
     def load(self, contents: Loaded, root: Location, missing_ok: bool) -> bool: ...
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A save makes several containers for each tensor, and each full collection would walk the whole heap.
+
+    It leaves `gc.enable` alone, since the watchdog's thread relies on turning that off.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Store:
     """After a save with `wait=False`, call `finish_writing` before anything else."""
 
@@ -53,6 +69,7 @@ class Store:
         self._staging = Staging()
         self._writing: BackgroundWrite | None = None
 
+    @_without_collections()
     def save(self, contents: Saved, root: Location, keep: int | None, wait: bool = True) -> Path:
         group = self._group
         with group.fail_together(Call(Op.SAVE, "checking the folder")):

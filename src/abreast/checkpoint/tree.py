@@ -28,15 +28,9 @@ class Scattered:
         self.part = part
 
     @classmethod
-    def of(cls, sharded: torch.Tensor, rank: int) -> "Scattered":
-        """Of parts that several workers hold, the first writes its copy."""
-        part = parts.local(sharded) if parts.is_holder(sharded, rank) else None
-        return cls(sharded.dtype, sharded.shape, parts.own_box(sharded), part)
-
-    @classmethod
     def whole(cls, dtype: torch.dtype, shape: Sequence[int], tensor: torch.Tensor | None) -> "Scattered":
         """One worker has all of it, and the others pass None."""
-        return cls(dtype, shape, tuple(slice(0, length) for length in shape), tensor)
+        return cls(dtype, shape, tuple(map(slice, (0,) * len(shape), shape)), tensor)
 
 
 class Flattened:
