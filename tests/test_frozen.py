@@ -1,10 +1,13 @@
 """`save(frozen=False)`: what it leaves out, and how a load makes sure of the base."""
 
 import contextlib
+import copy
+import gc
 import hashlib
 import itertools
 import json
 import math
+import weakref
 
 import pytest
 import safetensors.torch
@@ -134,7 +137,7 @@ def change_the_type(weight):
 
 
 @on(3)
-@cases("options", quick=[SHARDED], slow=[{}])
+@cases("options", quick=[{}], slow=[SHARDED])
 def test_another_base_is_named_and_nothing_changes(tmp_path, options):
     with abreast.Run(timeout=60, **options) as run:
         train(run, Adapted(), tmp_path, stop=1)
@@ -166,7 +169,7 @@ def test_layer_that_has_trained_is_saved_although_it_is_frozen_now(tmp_path):
 
 
 @on(3)
-@cases("options", quick=[SHARDED], slow=[{}])
+@cases("options", quick=[{}], slow=[SHARDED])
 def test_layer_that_trained_before_a_resume_stays_in_the_checkpoints(tmp_path, options):
     """The resumed scripts freeze it from their start."""
     for restart in range(3):
@@ -212,6 +215,20 @@ def test_teacher_that_is_changed_through_data_is_saved(tmp_path, options):
     assert_close(snapshot(fresh), expected, 0)
 
 
+def test_frozen_copy_that_is_prepared_after_training_is_saved(tmp_path):
+    with abreast.Run() as run:
+        objects = prepare(run, Adapted())
+        update(run, *objects)
+        reference = run.prepare(copy.deepcopy(objects[0].adapter).requires_grad_(False))
+        update(run, *objects)
+        assert written(run.save(tmp_path, frozen=False)) == TRAINED
+    with abreast.Run() as run:
+        _, fresh = prepare(run, Adapted()), run.prepare(Adapted().adapter.requires_grad_(False))
+        run.load(tmp_path)
+        assert_close(snapshot(fresh), snapshot(reference), 0)
+        assert written(run.save(tmp_path, frozen=False), 1) == {"weight", "bias"}
+
+
 @on(3)
 @cases("source", quick=["checkpoint"], slow=["weights"])
 def test_base_that_is_filled_after_prepare_is_left_out(tmp_path, source):
@@ -241,6 +258,24 @@ def test_base_that_is_filled_after_prepare_is_left_out(tmp_path, source):
         run.load(tmp_path / "run")
         assert_close(whole(objects[0]), expected, 0)
         assert written(run.save(tmp_path / "run", frozen=False)) == TRAINED
+
+
+@on(3)
+@cases("first_use", quick=["gathered"], slow=["backward"])
+def test_base_is_left_out_whatever_the_modules_hold_at_the_first_use(tmp_path, first_use):
+    """Inside `gathered`, and between forward and backward, they may hold whole copies of their parts."""
+    with abreast.Run(timeout=60, **SHARDED) as run:
+        model, optimizer, loader = prepare(run, Adapted())
+        if first_use == "gathered":
+            with run.gathered(model), torch.no_grad():
+                model(next(iter(loader))[0])
+                shown = weakref.ref(model.head.weight)
+            gc.collect()
+            assert shown() is None
+        run.backward(model(torch.ones(2, 5, device=run.device)).mean(), weight=2)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert written(run.save(tmp_path, frozen=False)) == TRAINED
 
 
 def checksum_by_definition(tensor):

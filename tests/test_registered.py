@@ -2,6 +2,7 @@
 
 import collections
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -103,6 +104,16 @@ def test_generator_of_another_kind_is_refused_before_anything_changes(tmp_path, 
         run.save(tmp_path)
         run.register(first=(first := {"value": 2}), dice=generators(0)[other])
         with pytest.raises(abreast.AbreastError, match=r"does not fit this run: .*dice"):
+            run.load(tmp_path)
+    assert first == {"value": 2}
+
+
+def test_dict_does_not_take_a_state_that_is_no_dict(tmp_path):
+    with abreast.Run() as run:
+        run.register(first={"value": 1}, other=mock.Mock(state_dict=lambda: [1, 2]))
+        run.save(tmp_path)
+        run.register(first=(first := {"value": 2}), other={})
+        with pytest.raises(abreast.AbreastError, match="other is a dict here"):
             run.load(tmp_path)
     assert first == {"value": 2}
 

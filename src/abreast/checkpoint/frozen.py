@@ -27,7 +27,9 @@ class Untrained(Observer):
         self._registry = registry
         self._workers = workers
         self._num_seen = 0  # of the registry's models
+        self._seen: set[torch.Tensor] = set()  # their parameters
         self._at_start: dict[torch.Tensor, torch.Tensor] = {}  # the checksums stay on their device
+        self._has_stepped = False
 
     def on_batch(self, ticket: Ticket, data: object) -> None:
         self.note_start()
@@ -35,16 +37,20 @@ class Untrained(Observer):
     def on_backward(self, loss: torch.Tensor | None, ticket: Ticket | None, weighing: Weighing) -> None:
         self.note_start()
 
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._has_stepped = True
+
     def note_start(self) -> None:
-        if self._num_seen < len(self._registry.models):
-            models = items(self._registry.models[self._num_seen :])
+        """A model that comes after the first step may be a copy of trained weights, and so is saved."""
+        if not self._has_stepped and self._num_seen < len(self._registry.models):
             self._num_seen = len(self._registry.models)
-            candidates = self._untrainable([p for model in models for p in model.parameters()])
-            self._at_start = fingerprints.of_parts(candidates) | self._at_start
+            new = [p for p in _prepared_parameters(self._registry) if p not in self._seen]
+            self._seen.update(new)
+            self._at_start |= fingerprints.of_parts(self._untrainable(new))
 
     def start_again(self) -> None:
         """The script has loaded the weights that it is going to begin with."""
-        self._num_seen, self._at_start = 0, {}
+        self._num_seen, self._seen, self._at_start, self._has_stepped = 0, set(), {}, False
 
     def leave_out(self, states: list[State]) -> list[State]:
         """Removes them from the models' `states`, and returns what describes them. All workers call it."""
@@ -92,6 +98,13 @@ def check_own_match(workers: WorkerGroup, models: list[torch.nn.Module], frozen:
                 f"the checkpoint was saved with frozen=False, and {key}, which it leaves out, {how}. Nothing "
                 "was changed; before run.load, give the model the base weights that the saving run began with"
             )
+
+
+def _prepared_parameters(registry: Registry) -> list[torch.Tensor]:
+    """The table has the sharded ones even while their modules hold whole copies, but it has no integers."""
+    held = [parameter for model in items(registry.models) for parameter in model.parameters()]
+    integers = [p for p in held if not (p.is_floating_point() or p.is_complex())]
+    return registry.parameters.tensors + integers
 
 
 def _tensors_of(registry: Registry) -> dict[tuple[int, str], torch.Tensor]:
