@@ -56,7 +56,7 @@ def train(run, after_update=lambda: None, resume=None):
 
 
 @on(3)
-@cases("layout", quick=["plain", "optimizer", "parameters"], slow=["powersgd", "int8"])
+@cases("layout", quick=["plain", "parameters"], slow=["optimizer", "powersgd", "int8"])
 def test_checkpoint_holds_the_moment_of_the_call_while_training_goes_on(tmp_path, layout):
     paths = []
 
@@ -78,6 +78,7 @@ def test_checkpoint_holds_the_moment_of_the_call_while_training_goes_on(tmp_path
         assert_close(unbroken, train(Plain()))
 
 
+@pytest.mark.slow
 @on(3)
 def test_each_save_waits_for_the_one_before_and_prunes(tmp_path):
     run, *objects = prepared(shard_parameters=True)
@@ -107,16 +108,20 @@ def test_tensors_of_every_form_are_copied(tmp_path):
         "flag": torch.tensor(True),
         "short": torch.ones(3, dtype=torch.bfloat16),
         "complex": torch.tensor([1 + 2j]).conj(),
+        **{f"large {number}": torch.arange(300_000.0) + number for number in range(6)},
     }
-    expected = {name: tensor.clone() for name, tensor in forms.items()}
+    originals, expected = dict(forms), {name: tensor.clone() for name, tensor in forms.items()}
     with abreast.Run(device="cpu") as run:
         run.register(forms=forms)
         with torch.inference_mode():  # the memory that this save takes must serve the next, too
             run.save(tmp_path, wait=False)
-        run.save(tmp_path)
+        run.load(tmp_path)
+        assert_close(forms, expected, 0)
+        forms.update(originals)
         with writes_held():
             run.save(tmp_path, wait=False)
-            grid.zero_()
+            for tensor in (grid, *(forms[f"large {number}"] for number in range(6))):
+                tensor.zero_()
         run.load(tmp_path)
     assert_close(forms, expected, 0)
 
@@ -159,6 +164,7 @@ def test_workers_that_disagree_on_waiting_are_an_error(tmp_path):
         run.save(tmp_path, wait=rank() == 0)
 
 
+@pytest.mark.slow
 @on(3)
 def test_changing_the_working_directory_does_not_move_the_write(tmp_path):
     run, *objects = prepared(shard_optimizer=True)
@@ -173,6 +179,7 @@ def test_changing_the_working_directory_does_not_move_the_write(tmp_path):
     assert listing(tmp_path / "relative") == [tmp_path / path] and not listing(tmp_path / "elsewhere")
 
 
+@pytest.mark.slow
 @on(3)
 def test_loader_workers_that_are_forked_during_a_write_disturb_nothing(tmp_path):
     """They are forked with files half written and the folder locked, and outlive the write."""

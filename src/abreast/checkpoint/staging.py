@@ -1,13 +1,21 @@
 """Memory on the host for copies of the tensors that a background save is going to write."""
 
+import itertools
+import logging
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 _ALIGNMENT = 64
-_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's numbers; Python has no name for the second
+_WORTH_A_THREAD = 1 << 20  # bytes of one tensor
+_MADV_WIPEONFORK = 18  # Linux's number, for which Python has no name
+
+_Pair = tuple[torch.Tensor, torch.Tensor]  # the room for a copy, and its source
+
+log = logging.getLogger("abreast")
 
 
 class Staging:
@@ -16,6 +24,7 @@ class Staging:
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    @torch.inference_mode(False)  # another thread, or a later save, could not write to what that mode makes
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """They replace the copies of the call before. Tied tensors are copied once."""
         keys = [(t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
@@ -24,28 +33,50 @@ class Staging:
         if sum(sizes) > len(self._memory):
             self.release()
             self._memory = _allocate(sum(sizes))
-        copies = {}
-        for (key, tensor), room in zip(
-            distinct.items(), self._memory[: sum(sizes)].split(sizes), strict=True
-        ):
-            copies[key] = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        rooms = self._memory[: sum(sizes)].split(sizes)
+        copies = {
+            key: room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for (key, tensor), room in zip(distinct.items(), rooms, strict=True)
+        }
+        _copy_on_two_threads([(copies[key], tensor.detach()) for key, tensor in distinct.items()])
         return [copies[key] for key in keys]
 
     def release(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
-@torch.inference_mode(False)  # a later save, outside that mode, could not write to it
-def _allocate(size: int) -> torch.Tensor:
-    """Huge pages are the quicker to get. A loader worker that inherited the memory would hold it again.
+def _copy_on_two_threads(pairs: Sequence[_Pair]) -> None:
+    """Worker 0 has the most to copy, and the others' cores are idle meanwhile.
 
-    So a fork gets zeros. It must keep the addresses, since it unmaps them when it drops the run.
+    A device's tensors stay with the caller's thread, whose stream has their last changes.
+    """
+    shared: list[_Pair] = []
+    own: list[_Pair] = []
+    for copy, tensor in pairs:
+        (shared if tensor.is_cpu and tensor.nbytes >= _WORTH_A_THREAD else own).append((copy, tensor))
+    remaining = iter(shared)
+    with ThreadPoolExecutor(1) as helper:
+        helping = helper.submit(_copy_all, remaining) if len(shared) > 1 else None
+        _copy_all(itertools.chain(own, remaining))
+    if helping is not None:
+        helping.result()
+
+
+def _copy_all(pairs: Iterable[_Pair]) -> None:
+    for copy, tensor in pairs:
+        copy.copy_(tensor)
+
+
+def _allocate(size: int) -> torch.Tensor:
+    """A loader worker that inherited the memory would hold it again, so a fork gets zeros.
+
+    The fork must keep the addresses, since it unmaps them when it drops the run. The pages are small,
+    since huge ones took a virtual machine several times as long to provide.
     """
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     if sys.platform == "linux":
-        for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
-            try:
-                memory.madvise(advice)
-            except OSError:  # not every kernel takes it
-                continue
+        try:
+            memory.madvise(_MADV_WIPEONFORK)
+        except OSError as error:
+            log.debug("this kernel lets forked processes inherit a save's copies: %s", error)
     return torch.frombuffer(memory, dtype=torch.uint8)
