@@ -260,6 +260,7 @@ def test_interrupted_wait_is_taken_up_again(tmp_path):
     assert_close(safetensors.torch.load_file(path / "model.safetensors"), snapshot(model), 0)
 
 
+@pytest.mark.slow
 @on(3)
 def test_signals_are_left_as_they_were(tmp_path):
     for reads_should_stop in ("before", "after", "never"):

@@ -51,6 +51,7 @@ def test_run_that_does_not_continue_another_warns_and_prunes_only_its_own(tmp_pa
     assert listing(tmp_path) == first + third and list(map(contents, first)) == before
 
 
+@pytest.mark.slow
 @on(1)
 def test_runs_that_only_share_an_ancestor_leave_each_other_alone(tmp_path):
     base = leg(tmp_path / "base")[1:]
@@ -82,6 +83,7 @@ def test_folder_that_was_moved_is_still_the_runs_own(tmp_path):
     assert [save(tmp_path / "new")] == listing(tmp_path / "new")
 
 
+@pytest.mark.slow
 @on(3)
 def test_folder_of_format_1_is_continued_and_pruned(tmp_path):
     folder, stored = tmp_path / "run", ROOT / "tests/data/version-1-stream"
@@ -182,6 +184,7 @@ def poor_file_system():
             yield
 
 
+@pytest.mark.slow
 @on(3)
 def test_file_system_without_links_locks_or_syncing_of_folders(tmp_path):
     with poor_file_system():
@@ -265,6 +268,7 @@ def test_folder_that_comes_into_view_late_is_waited_for(tmp_path, options, wait)
     assert rank() == 0 or min(looks.values()) > 2
 
 
+@pytest.mark.slow
 @on(3)
 def test_part_of_another_checkpoint_is_named_and_the_one_before_loads(tmp_path):
     older, newer = leg(tmp_path, **SHARDED)[1:]

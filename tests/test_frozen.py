@@ -229,8 +229,9 @@ def test_frozen_copy_that_is_prepared_after_training_is_saved(tmp_path):
         assert written(run.save(tmp_path, frozen=False), 1) == {"weight", "bias"}
 
 
+@pytest.mark.slow
 @on(3)
-@cases("source", quick=["checkpoint"], slow=["weights"])
+@pytest.mark.parametrize("source", ["checkpoint", "weights"])
 def test_base_that_is_filled_after_prepare_is_left_out(tmp_path, source):
     base = Adapted()
     with abreast.Run() as run:

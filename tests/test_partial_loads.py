@@ -71,6 +71,7 @@ def test_buffers_come_along_and_a_bare_parameter_is_warned_of(tmp_path):
     assert (model.running_mean.tolist(), temperature.item()) == ([3, 3], 4)
 
 
+@pytest.mark.slow
 @on(3)
 def test_fewer_models_are_found_by_their_shapes(tmp_path):
     saved = [mlp(3, 1), mlp(4, 2), mlp(4, 3), mlp(5, 4)]
@@ -101,7 +102,7 @@ def test_bad_requests(tmp_path):
 
 
 @on(3)
-@cases("options", quick=[SHARDED], slow=[{}])
+@cases("options", quick=[{}], slow=[SHARDED])
 def test_models_of_format_1_and_of_an_accelerator(tmp_path, options):
     accelerator = compat.Accelerator()
     accelerator.prepare(nn.Sequential(mlp(seed=5), nn.Dropout()))

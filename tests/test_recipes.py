@@ -106,6 +106,7 @@ def pretrain(folder):
 SCRIPT_OF = dict(zip([best_model, early_stop, lora, fine_tuning], SCRIPTS, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("oracle", SCRIPT_OF)
 def test_recipe_on_2_workers_then_3_then_again(tmp_path, oracle):
     script = SCRIPT_OF[oracle]

@@ -42,6 +42,7 @@ def train(run, folder=None, stop=None):
     return whole(model)
 
 
+@pytest.mark.slow
 def test_optimizer_state_that_is_cut_across_workers_resumes_on_any_layout(tmp_path):
     def leg(options, stop=None):
         with abreast.Run(timeout=60, **options) as run:

@@ -382,12 +382,7 @@ def assert_exports_as_peft_saves(run, model, original, folder):
 
 
 def adapter_cases():
-    quick = [
-        ("several", "sharded"),
-        ("no task", "sharded"),
-        ("embeddings", "sharded"),
-        ("encoder", "sharded"),
-    ]
+    quick = [("several", "sharded")]
     return [
         pytest.param(case, layout, marks=[pytest.mark.slow] * ((case, layout) not in quick))
         for layout in ("sharded", "alone")
@@ -418,6 +413,7 @@ def test_adapters_are_exported_as_peft_saves_them(tmp_path, case, layout):
     call(LAYOUTS[layout][0], work)
 
 
+@pytest.mark.slow
 @on(3)
 def test_adapter_export_assembles_no_frozen_weight_and_training_goes_on(tmp_path):
     from abreast.checkpoint import adapter_export
@@ -483,6 +479,7 @@ def test_adapter_that_transformers_added_is_exported_as_it_saves_it(tmp_path):
     assert (tmp_path / "ours/adapter_model.safetensors").exists()
 
 
+@pytest.mark.slow
 @on(3)
 def test_failed_adapter_export_leaves_the_folder_as_it_was(tmp_path):
     base, folder = save_base("head", tmp_path / "base"), tmp_path / "ours"
@@ -512,6 +509,7 @@ def test_failed_adapter_export_leaves_the_folder_as_it_was(tmp_path):
         assert_exports_as_peft_saves(run, model, adapted("head", base), tmp_path / "afterwards")
 
 
+@pytest.mark.slow
 @on(3)
 def test_load_weights_refuses_an_adapter_and_its_cure_works(tmp_path):
     import peft
