@@ -2,6 +2,10 @@
 
 python benchmarks/checkpoint.py
 abreast launch -n 2 benchmarks/checkpoint.py
+
+The pause is the time for which training stands still, and a save is complete once it is on disk and the one
+before is gone. A run's first save also has to get its memory. Columns "against" are speeds: above 1 is
+faster. On several workers it also measures sharded models, and a save of many small tensors.
 """
 
 import argparse
@@ -28,6 +32,7 @@ from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import abreast
+from abreast import parts
 
 BLOCKING, BACKGROUND = "run.save", "run.save(wait=False)"
 LINUX = sys.platform == "linux"
@@ -138,10 +143,12 @@ def scratch_folder(run):
 
 
 def measure_size(megabytes, sharded, args, group):
+    """Returns the figures by kind, contender and round."""
     with abreast.Run(shard_parameters=sharded) as run, scratch_folder(run) as folder:
         model = run.prepare(
             nn.Sequential(*(nn.Linear(1250, 1000, bias=False) for _ in range(megabytes // 5)))
         )
+        own_part = max(of_all_workers(sum(parts.local(p).nbytes for p in model.parameters()))) / 1e6
         savers = {
             BLOCKING: Ours(run, folder / "blocking", wait=True),
             BACKGROUND: Ours(run, folder / "background", wait=False),
@@ -174,7 +181,23 @@ def measure_size(megabytes, sharded, args, group):
         complete_ms=median("complete"),
         complete_against_async_save=against_async("complete"),
         added_peak_MB=median("memory"),
+        own_part_MB=lambda _: f"{own_part:.0f}",
     )
+    return figures
+
+
+def report_growth(title, by_size):
+    """Where time is linear, the figures of a row are alike."""
+
+    def per_gigabyte(kind, name):
+        return [f"{statistics.median(own[kind][name]) / size * 1000:.0f}" for size, own in by_size.items()]
+
+    rows = [[title, *(f"{size} MB" for size in by_size)], ["---"] * (1 + len(by_size))]
+    rows.append([BLOCKING, *per_gigabyte("complete", BLOCKING)])
+    for name in (BACKGROUND, "async_save"):
+        rows += [[f"{name}, {kind}", *per_gigabyte(kind, name)] for kind in ("pause", "complete")]
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print("\n".join(f"| {' | '.join(row)} |" for row in rows), end="\n\n", flush=True)
 
 
 class Many(nn.Module):
@@ -217,8 +240,9 @@ def main():
         is_alone = run.world_size == 1
     group = None if is_alone else dist.new_group(backend="gloo")
     for sharded in [False] if is_alone else [False, True]:
-        for megabytes in args.megabytes:
-            measure_size(megabytes, sharded, args, group)
+        by_size = {megabytes: measure_size(megabytes, sharded, args, group) for megabytes in args.megabytes}
+        if len(by_size) > 1:
+            report_growth(f"ms per GB, {'sharded' if sharded else 'plain'}", by_size)
     for count in [] if is_alone else args.tensors:
         measure_many(count, args.rounds)
 
