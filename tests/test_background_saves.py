@@ -126,6 +126,31 @@ def test_tensors_of_every_form_are_copied(tmp_path):
     assert_close(forms, expected, 0)
 
 
+class Wrapped(torch.Tensor):
+    """It has no memory of its own, like the state of a quantized optimizer."""
+
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)  # noqa: SLF001
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), options=None):
+        result = function(*(a.inner if isinstance(a, cls) else a for a in arguments), **options or {})
+        return cls(result) if function is torch.ops.aten.detach.default else result
+
+
+def test_tensors_that_wrap_their_data_are_not_taken_for_tied(tmp_path):
+    with abreast.Run(device="cpu") as run:
+        model = torch.nn.Linear(2, 2)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        optimizer.state[model.bias] = {"a": Wrapped(torch.ones(2)), "b": Wrapped(torch.zeros(2))}
+        run.save(tmp_path, wait=False)
+        run.load(tmp_path)
+    assert [each.tolist() for each in optimizer.state[model.bias].values()] == [[1, 1], [0, 0]]
+
+
 @contextlib.contextmanager
 def full_disk_on(worker):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

@@ -27,7 +27,7 @@ class Staging:
     @torch.inference_mode(False)  # another thread, or a later save, could not write to what that mode makes
     def copy(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """They replace the copies of the call before. Tied tensors are copied once."""
-        keys = [(t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
+        keys = list(map(_identity, tensors))
         distinct = dict(zip(keys, tensors, strict=True))
         sizes = [tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in distinct.values()]
         if sum(sizes) > len(self._memory):
@@ -43,6 +43,13 @@ class Staging:
 
     def release(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Equal only for tensors that are. Subclasses that wrap their data all have the address 0."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
 
 
 def _copy_on_two_threads(pairs: Sequence[_Pair]) -> None:
