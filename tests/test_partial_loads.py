@@ -69,6 +69,9 @@ def test_buffers_come_along_and_a_bare_parameter_is_warned_of(tmp_path):
         model, temperature = make(run, 4.0)
         run.load(tmp_path, only="models")
     assert (model.running_mean.tolist(), temperature.item()) == ([3, 3], 4)
+    with abreast.Run() as run, pytest.warns(UserWarning, match="belong to no model"):
+        run.prepare(nn.BatchNorm1d(2))  # a script that evaluates has no optimizer to show its temperature
+        run.load(tmp_path, only="models")
 
 
 @pytest.mark.slow

@@ -43,7 +43,10 @@ class ModelsAlone:
         check(self._workers, self._models, saved, self._numbers(saved))
 
     def restore(self, saved: State) -> None:
-        if saved.get("parameters") and self._registry.bare_parameters:
+        may_have_own = (
+            self._registry.bare_parameters or not self._registry.optimizers
+        )  # which would show them
+        if saved.get("parameters") and may_have_own:
             warn(
                 'only="models" does not load parameters that belong to no model, such as a learnt '
                 "temperature; make them part of a module"
