@@ -7,8 +7,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from common import assert_close, device, rank
+from common import assert_close, device, mlp, rank
+from layouts import SHARDED, whole
 from pool import call, on
+from saving import cases
 
 import abreast
 
@@ -32,6 +34,51 @@ def test_dict_is_restored_in_place_and_for_each_worker(tmp_path):
     assert (
         inner["new"] == [] and tensors["sum"].tolist() == [rank()] * 2 and tensors["sum"].device == device()
     )
+
+
+@on(3)
+def test_values_that_the_script_holds_under_other_names_are_restored_in_place(tmp_path):
+    for life in range(3):
+        center, counts, recent, seen = torch.zeros(2), np.zeros(2), collections.deque(maxlen=2), set()
+        scale, losses = torch.nn.Parameter(torch.zeros(())), []
+        fixed = {"expanded": torch.ones(1).expand(3), "broadcast": np.broadcast_to(1.0, 3)}
+        state = {
+            "center": center,
+            "in": [(counts, losses), {0: recent}],
+            "seen": seen,
+            "scale": scale,
+        } | fixed
+        with abreast.Run() as run:
+            run.register(state=state)
+            run.load(tmp_path, missing_ok=True)
+            for each in (center, counts, scale.data):
+                each += 1 + rank()
+            recent.append(life), seen.add(life), losses.append(life)
+            run.save(tmp_path, wait=False)
+    assert center.tolist() == counts.tolist() == [scale.item()] * 2 == [3 + 3 * rank()] * 2
+    assert (list(recent), seen, losses) == ([1, 2], {0, 1, 2}, [0, 1, 2])
+    assert state["scale"] is scale and state["in"][0][0] is counts and state["in"][1][0] is recent
+
+
+@on(3)
+@cases("options", quick=[{}], slow=[SHARDED])
+def test_value_that_the_loop_has_replaced_is_left_alone(tmp_path, options):
+    """It may be a constant, or a model's own."""
+    for life in range(2):
+        with abreast.Run(**options) as run:
+            model, start = run.prepare(mlp()), torch.zeros(2)
+            average = [torch.zeros_like(parameter) for parameter in model.parameters()]
+            state = {"hidden": start, "best": model.state_dict(), "average": tuple(average)}
+            run.register(state=state)
+            if life == 0:
+                state.update(hidden=start + 1, best={key: -value for key, value in state["best"].items()})
+                torch._foreach_add_(average, 2)
+                expected = whole([model, state["best"], average])
+                run.save(tmp_path)
+            else:
+                run.load(tmp_path)
+                assert_close(whole([model, state["best"], average]), expected, 0)
+                assert (start.tolist(), state["hidden"].tolist()) == ([0, 0], [1, 1])
 
 
 def test_lists_that_start_as_one_are_restored_apart(tmp_path):

@@ -52,6 +52,20 @@ def states_for(entries: Mapping[str, Entry[Stateful]], saved: State, workers: Wo
     return states
 
 
+def still_original(entries: Mapping[str, Entry[Stateful]]) -> State:
+    """By the name of each dict, the places of the values that a load is to fill in place."""
+    dicts = {name: entry.item for name, entry in entries.items() if isinstance(entry.item, DictState)}
+    return {name: item.still_original() for name, item in dicts.items()}
+
+
+def restore(name: str, item: Stateful, state: Any, saved: State, workers: WorkerGroup) -> None:
+    if isinstance(item, DictState):
+        own = saved["workers"][workers.rank if len(saved["workers"]) == workers.size else 0]
+        item.load_state_dict(state, own.get("in_place", {}).get(name, ()))
+    else:
+        item.load_state_dict(state)
+
+
 def check(name: str, item: Stateful, saved: Any) -> None:
     """An object of the script's own judges its state only when it loads it."""
     if isinstance(item, torch.nn.Module):

@@ -148,7 +148,7 @@ class RunState:
         self._controller.interrupt()
         for name, state in states.items():
             item = entries[name].item
-            item.load_state_dict(state)
+            registered.restore(name, item, state, saved, self._workers)
             if isinstance(item, torch.nn.Module):
                 unloaded.note_loaded(item.parameters())
 
@@ -184,6 +184,7 @@ class RunState:
                 self._loading, items(self._registry.loaders), items(self._registry.schedulers)
             ),
             "registered": {name: state for name, state in states.items() if name not in large},
+            "in_place": registered.still_original(self._registry.registered),
         }
         tree.encode(own, "workers", {})  # what cannot be saved is named here, before it has to travel
         return large, own
