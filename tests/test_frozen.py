@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import math
+import warnings
 import weakref
 
 import pytest
@@ -19,7 +20,7 @@ from saving import cases, on_worker_0, step, update
 from torch import nn
 
 import abreast
-from abreast import parts
+from abreast import parts, rng
 
 
 class Adapted(nn.Module):
@@ -122,6 +123,32 @@ def test_lora_on_135_million_parameters_takes_under_20_mb(tmp_path):
         adapter = sum(p.nbytes for p in model.parameters() if p.requires_grad)
         assert adapter > 4.5e6 and 3 * adapter < size_of(run.save(tmp_path, frozen=False)) < 20e6
         assert run.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_lora_with_a_new_random_head_resumes(tmp_path):
+    import peft
+
+    for life in range(2):
+        model = mlp()
+        nn.init.normal_(model[2].weight, generator=seeded(life))
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=["2"]))
+        with abreast.Run() as run:
+            objects = prepare(run, model)
+            run.load(tmp_path, missing_ok=True)
+            update(run, *objects)
+            assert run.step == life + 1
+            assert not any("base_layer" in key for key in written(run.save(tmp_path, frozen=False)))
+
+
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_script_without_a_seed_is_warned_once(tmp_path, monkeypatch, is_seeded):
+    model = Adapted()
+    monkeypatch.setattr(rng, "_arbitrary_seeds", set() if is_seeded else {torch.initial_seed()})
+    with abreast.Run() as run, warnings.catch_warnings(record=True, action="always") as caught:
+        run.prepare(model)
+        run.save(tmp_path, frozen=False), run.save(tmp_path, frozen=False)
+    assert ["has not seeded torch" in str(each.message) for each in caught] == [True] * (not is_seeded)
 
 
 def change_one_element(weight):

@@ -13,11 +13,14 @@ from abreast.checkpoint import fingerprints
 from abreast.checkpoint.snapshot import State
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.data.ticket import Ticket
-from abreast.errors import CheckpointError
+from abreast.errors import CheckpointError, warn
 from abreast.parameters import parameters_of
 from abreast.registry import Registry, items
 from abreast.step.observers import Observer
 from abreast.step.weights import Weighing
+
+# PEFT keeps a frozen original of each of its `modules_to_save`, and that of a new head is random.
+_REPLACED_BY_PEFT = ".original_module."
 
 
 class Untrained(Observer):
@@ -30,6 +33,7 @@ class Untrained(Observer):
         self._seen: set[torch.Tensor] = set()  # their parameters
         self._at_start: dict[torch.Tensor, torch.Tensor] = {}  # the checksums stay on their device
         self._has_stepped = False
+        self._has_warned = False
 
     def on_batch(self, ticket: Ticket, data: object) -> None:
         self.note_start()
@@ -61,7 +65,7 @@ class Untrained(Observer):
         own = {
             place
             for place, tensor in tensors.items()
-            if isinstance(tensor, torch.Tensor) and tensor in unchanged
+            if isinstance(tensor, torch.Tensor) and tensor in unchanged and _REPLACED_BY_PEFT not in place[1]
         }
         everywhere = set.intersection(*self._workers.all_gather_object(call, own).values())
         left_out = {place: tensor for place, tensor in tensors.items() if place in everywhere}
@@ -70,6 +74,16 @@ class Untrained(Observer):
             described[number][key] = description
             del states[number][key]
         return described
+
+    def warn_of_no_seed(self) -> None:
+        """Otherwise the script would learn of it only when it needs the checkpoint."""
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                "frozen=False leaves out weights that a resumed script must make again, and this script has "
+                "not seeded torch. If any of them is random, as the new rows of a resized embedding are, the "
+                "checkpoint will not load; call torch.manual_seed before making the model"
+            )
 
     def _untrainable(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         optimizers = [prepared.optimizer for prepared in items(self._registry.optimizers)]

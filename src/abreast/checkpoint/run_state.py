@@ -228,4 +228,7 @@ class WithoutFrozen:
 
     def collect(self) -> tuple[list[State], State]:
         states, rest = self._state.collect()
-        return states, rest | {"frozen": self._untrained.leave_out(states)}
+        left_out = self._untrained.leave_out(states)
+        if any(left_out) and rest["workers"][0]["unseeded"]:
+            self._untrained.warn_of_no_seed()
+        return states, rest | {"frozen": left_out}
