@@ -72,6 +72,18 @@ def test_continuations_prune_over_several_restarts_and_in_a_second_folder(tmp_pa
     assert leg(last, load=best)[1:] == listing(last)  # a return to the best one
 
 
+def test_going_back_to_the_best_keeps_a_folder_that_was_begun_since(tmp_path):
+    last, best, later = tmp_path / "last", tmp_path / "best", tmp_path / "later"
+    with prepared()[0] as run:
+        run.save(best), run.save(last)
+    with prepared()[0] as run:
+        run.load(last)
+        run.save(later), run.save(last)
+    with prepared()[0] as run:
+        run.load(last), run.load(best)
+        assert [run.save(later, keep=1)] == listing(later)
+
+
 def test_folder_that_was_moved_is_still_the_runs_own(tmp_path):
     def save(folder):
         with prepared()[0] as run:

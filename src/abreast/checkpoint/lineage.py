@@ -25,7 +25,8 @@ class Lineage:
         if inherited is None:
             beside = [folder.read_manifest(path), *folder.manifests_in(path.parent).values()]
             inherited = [manifest["id"] for manifest in beside if "owner" not in manifest]
-        self.ids = list(dict.fromkeys([*inherited, self._own_id]))
+        if not set(inherited) <= set(self.ids):  # a run that goes back in its own line keeps its folders
+            self.ids = list(dict.fromkeys([*inherited, self._own_id]))
 
     def owns(self, manifest: folder.Manifest) -> bool:
         return _owner_of(manifest) in self.ids
