@@ -262,7 +262,7 @@ def test_what_is_not_supported_is_refused_by_name():
     for attempt, name in [
         (lambda: Accelerator(deepspeed_plugin=object()), "deepspeed_plugin"),
         (lambda: Accelerator(fsdp_plugin=object()), "fsdp_plugin"),
-        (lambda: Accelerator(log_with="wandb"), "wandb"),
+        (lambda: Accelerator(log_with="comet_ml"), "comet_ml"),
         (compat.DeepSpeedPlugin, "DeepSpeedPlugin"),
         (lambda: Accelerator().prepare(Trainer()), "Trainer"),
     ]:

@@ -1,75 +1,75 @@
 """Where `run.log` writes."""
 
-import importlib.util
-import json
-import math
+import copy
+import functools
 import os
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from abreast.nested import map_leaves
+from abreast import trackers
 from abreast.step.observers import Observer
 
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+LogFunction = Callable[[dict[str, Any], Any], object]  # of the values and the step
+TrackerChoice = str | LogFunction
 
 
 class Log(Observer):
-    """Appends to `metrics.jsonl`. Nothing is created before the first write."""
+    """Feeds `metrics.jsonl` and the chosen trackers.
 
-    def __init__(self, folder: str | os.PathLike[str], tensorboard: bool) -> None:
-        if tensorboard and not self.has_tensorboard():
-            raise ImportError("tensorboard=True needs TensorBoard; install it with `pip install tensorboard`")
-        self._folder = Path(folder).expanduser()
-        self._tensorboard = tensorboard
-        self._writer: SummaryWriter | None = None
+    Nothing is created or started before the first write. So a script may still start a W&B or MLflow run
+    of its own after making the `Run`, and a log that nobody feeds, as under `abreast verify`, leaves nothing.
+    """
 
-    @staticmethod
-    def has_tensorboard() -> bool:
-        return importlib.util.find_spec("tensorboard") is not None
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        chosen: TrackerChoice | Iterable[TrackerChoice] | None,
+        tensorboard: bool,
+    ) -> None:
+        folder, choices = Path(folder).expanduser(), _as_list(chosen) + ["tensorboard"] * bool(tensorboard)
+        names = dict.fromkeys(choice for choice in choices if isinstance(choice, str))
+        self._waiting = [trackers.JsonLinesTracker(folder), *(_make(name, folder) for name in names)]
+        self._started: list[trackers.Tracker] = []
+        self._functions = [choice for choice in choices if callable(choice)]
+        self._has_failed = False
 
     def on_log(self, values: Mapping[str, object], step: int | None) -> None:
-        record = map_leaves(_for_json, {"step": step, "time": round(time.time(), 3), **values})
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._folder / "metrics.jsonl", "a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-        if self._tensorboard:
-            if self._writer is None:
-                from torch.utils.tensorboard import SummaryWriter
+        while self._waiting:
+            self._waiting[0].start()
+            self._started.append(self._waiting.pop(0))
+        for tracker in self._started:
+            tracker.log(values, step)
+        for function in self._functions:
+            function(copy.deepcopy(dict(values)), step)
 
-                self._writer = SummaryWriter(self._folder)
-            for name, value in values.items():
-                if isinstance(value, (int, float)):
-                    self._writer.add_scalar(name, value, step)
-                else:
-                    self._writer.add_text(name, str(value), step)
+    def note_failure(self) -> None:
+        """The run is about to close because of an error."""
+        self._has_failed = True
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+        trackers.finish_all(functools.partial(t.finish, self._has_failed) for t in self._started)
 
 
-def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Tensors and arrays as numbers and lists. Raises for what JSON cannot hold."""
-    if not isinstance(values, Mapping):
-        raise TypeError(f"log got a {type(values).__name__}; give it a dict, such as {{'loss': loss}}")
-    plain = {
-        str(k): map_leaves(lambda v: v.tolist() if hasattr(v, "tolist") else v, v) for k, v in values.items()
-    }
-    for name, value in plain.items():
-        try:
-            json.dumps(value)
-        except TypeError:
-            raise TypeError(
-                f"cannot log {name}, a {type(value).__name__}; use numbers, tensors or text"
-            ) from None
-    return plain
+def _as_list(chosen: TrackerChoice | Iterable[TrackerChoice] | None) -> list[TrackerChoice]:
+    if chosen is None:
+        return []
+    choices: list[Any] = [chosen]
+    if isinstance(chosen, Iterable) and not isinstance(chosen, (str, Mapping)):
+        choices = list(chosen)
+    for choice in choices:
+        if not (callable(choice) or (isinstance(choice, str) and choice in trackers.LIBRARIES)):
+            raise (ValueError if isinstance(choice, str) else TypeError)(
+                f"trackers has {choice!r}, which is no tracker; use "
+                f"{', '.join(map(repr, trackers.LIBRARIES))}, or a function of (values, step)"
+            )
+    return choices
 
 
-def _for_json(leaf: object) -> object:
-    """JSON has no NaN or infinity; they become text."""
-    if isinstance(leaf, list):
-        return [_for_json(item) for item in leaf]
-    return repr(leaf) if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
+def _make(name: str, folder: Path) -> trackers.Tracker:
+    trackers.check_installed(name)
+    if name == "tensorboard":
+        return trackers.TensorBoardTracker(folder)
+    if name == "wandb":
+        return trackers.WandBTracker(True, dir=os.environ.get("WANDB_DIR", folder))
+    return trackers.MLflowTracker(adopt=True)

@@ -25,7 +25,7 @@ from abreast.layers.autocast import autocast
 from abreast.optim.clip import clip_grad_norm_
 from abreast.preparing import Preparer
 from abreast.registry import Registry, items
-from abreast.report import Log, plain_values
+from abreast.report import Log, TrackerChoice
 from abreast.sequence.parallel import SequenceParallel
 from abreast.settings import Settings
 from abreast.sharding.models import ShardedModels
@@ -37,6 +37,7 @@ from abreast.step.loader import Loader, MicroBatches
 from abreast.step.meter import ExactMeter, Meter
 from abreast.step.weights import Weight
 from abreast.sync import BackwardOwner, BitwiseSync, GradientSync, ReplicatedSync, ShardedSync
+from abreast.trackers import plain_values
 from abreast.world import join_world
 
 T = TypeVar("T")
@@ -63,8 +64,9 @@ class Run:
             to one thread and to deterministic kernels, until `close`.
         transport: "torch" turns shared memory off.
         timeout: seconds to wait for another worker before ending the job.
-        log_dir: where `log` writes.
-        tensorboard: whether `log` also writes TensorBoard's files.
+        trackers: what `log` feeds: "tensorboard", "wandb", "mlflow", or functions of `(values, step)`.
+        log_dir: where `log` writes its files.
+        tensorboard: the same as having "tensorboard" among the trackers.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Run:
         bitwise: bool = False,
         transport: str = "auto",
         timeout: float = 1800,
+        trackers: TrackerChoice | Iterable[TrackerChoice] | None = (),
         log_dir: str | os.PathLike[str] = "logs",
         tensorboard: bool = False,
     ) -> None:
@@ -103,13 +106,14 @@ class Run:
             tensor_parallel,
         )
         self._settings = settings = supervisor.choose_settings(given)
-        log = Log(log_dir, tensorboard)
 
         world = join_world(device, timeout)
         self._workers = workers = WorkerGroup(
             world.process_group, world.device, share_memory=transport == "auto", timeout=timeout
         )
         workers.check_same(Call(Op.RUN), settings.describe())
+        with workers.fail_together(Call(Op.RUN, "its trackers")):
+            self._log = log = Log(log_dir, trackers, tensorboard)
         self._topology = topology = Topology(workers, settings.sequence_parallel, settings.tensor_parallel)
         self.rank: int = workers.rank
         self.local_rank: int = world.local_rank
@@ -154,7 +158,10 @@ class Run:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._close(check=error is None or (isinstance(error, SystemExit) and not error.code))
+        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if has_failed:
+            self._log.note_failure()
+        self._close(check=not has_failed)
 
     @property
     def step(self) -> int:
@@ -350,7 +357,7 @@ class Run:
                 print(*values, **options)
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Record worker 0's values with the current step. Take `mean` of what differs by worker."""
+        """Give worker 0's values and the step to every tracker. Take `mean` of what differs by worker."""
         plain = plain_values(values)
         for observer in self._observers:
             observer.on_log(plain, self.step)
@@ -389,6 +396,8 @@ class Run:
             return
         self._closed = True
         with contextlib.ExitStack() as afterwards:
+            for observer in self._observers:
+                afterwards.callback(observer.close)
             afterwards.callback(self._release)
             afterwards.callback(self._keeper.close)
             if check:
@@ -401,8 +410,6 @@ class Run:
         if self.step:
             line = "{data_seconds:.1f} s data, {compute_seconds:.1f} s compute, {wait_seconds:.1f} s waiting"
             sys.stderr.write(f"worker {self.rank}: {line.format(**self.stats())}\n")
-        for observer in self._observers:
-            observer.close()
         self._controller.close()
         self._sequences.release()
         self._sharded.release()

@@ -1,9 +1,11 @@
 """Accelerate's names, with Accelerate's defaults and semantics. docs/accelerate.md lists them."""
 
-from abreast.compat import logging, utils
+from abreast.compat import local_sgd, logging, state, tracking, utils
 from abreast.compat.accelerator import Accelerator
 from abreast.compat.loaders import skip_first_batches
+from abreast.compat.local_sgd import LocalSGD
 from abreast.compat.options import (
+    AutocastKwargs,
     DataLoaderConfiguration,
     DDPCommunicationHookType,
     DeepSpeedPlugin,
@@ -11,27 +13,40 @@ from abreast.compat.options import (
     DistributedType,
     FullyShardedDataParallelPlugin,
     GradientAccumulationPlugin,
+    GradScalerKwargs,
     InitProcessGroupKwargs,
+    ProfileKwargs,
     ProjectConfiguration,
 )
 from abreast.compat.state import PartialState
-from abreast.compat.utils import notebook_launcher, set_seed
+from abreast.compat.utils import find_executable_batch_size, notebook_launcher, set_seed
+
+# Scripts compare it with Accelerate's numbers, so it is the release that this package behaves as.
+__version__ = "1.16.0"
 
 __all__ = [
     "Accelerator",
+    "AutocastKwargs",
     "DDPCommunicationHookType",
     "DataLoaderConfiguration",
     "DeepSpeedPlugin",
     "DistributedDataParallelKwargs",
     "DistributedType",
     "FullyShardedDataParallelPlugin",
+    "GradScalerKwargs",
     "GradientAccumulationPlugin",
     "InitProcessGroupKwargs",
+    "LocalSGD",
     "PartialState",
+    "ProfileKwargs",
     "ProjectConfiguration",
+    "find_executable_batch_size",
+    "local_sgd",
     "logging",
     "notebook_launcher",
     "set_seed",
     "skip_first_batches",
+    "state",
+    "tracking",
     "utils",
 ]

@@ -1,40 +1,47 @@
 """`Accelerator`."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch, supervision
 from abreast.comm import Call, Op
-from abreast.compat import operations
-from abreast.compat.loaders import Iteration, PreparedLoader, skip_first_batches
+from abreast.compat import environment, model_files, operations
+from abreast.compat.accumulation import Accumulation, GradientState
+from abreast.compat.loaders import PreparedLoader, skip_first_batches
 from abreast.compat.options import (
+    AutocastKwargs,
     DataLoaderConfiguration,
-    DistributedDataParallelKwargs,
     DistributedType,
     GradientAccumulationPlugin,
-    InitProcessGroupKwargs,
+    Handlers,
+    ProfileKwargs,
     ProjectConfiguration,
     unsupported,
 )
+from abreast.compat.precision import MixedPrecisionForward, autocast
 from abreast.compat.prepared import Prepared
-from abreast.compat.saving import Saver
+from abreast.compat.saved_state import LoadHook, Training
+from abreast.compat.saving import SaveHook, Saver
 from abreast.compat.state import AcceleratorState, Process
-from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Accumulation, Replica
+from abreast.compat.tracking import LogWith, Options, Tracking
+from abreast.compat.utils.memory import release_memory
+from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica
 from abreast.errors import check_choice, check_count
-from abreast.layers.autocast import DTYPES, AutocastForward, autocast
 from abreast.nested import map_tensors
 from abreast.optim.clip import clip_grad_norm_
 from abreast.optim.prepared import move_state
-from abreast.report import Log, plain_values
 from abreast.stateful import Stateful
 from abreast.step.ddp import DdpJoinable
 from abreast.step.join import Join
@@ -56,7 +63,7 @@ class Accelerator(Process):
         dataloader_config: DataLoaderConfiguration | None = None,
         *,
         even_batches: bool | None = None,
-        log_with: str | Sequence[str] | None = None,
+        log_with: LogWith = None,
         project_dir: str | os.PathLike[str] | None = None,
         project_config: ProjectConfiguration | None = None,
         gradient_accumulation_plugin: GradientAccumulationPlugin | None = None,
@@ -73,47 +80,37 @@ class Accelerator(Process):
             dataloader_config or DataLoaderConfiguration(),
             **{k: v for k, v in given.items() if v is not None},  # type: ignore[arg-type]
         )
-        if self.dataloader_config.use_stateful_dataloader:
-            raise unsupported("use_stateful_dataloader", "use skip_first_batches, or abreast.Run")
-        if gradient_accumulation_plugin is not None and gradient_accumulation_steps != 1:
-            raise ValueError("give gradient_accumulation_steps or gradient_accumulation_plugin, not both")
-        self._plugin = gradient_accumulation_plugin or GradientAccumulationPlugin(gradient_accumulation_steps)
-        self.gradient_accumulation_steps = self._plugin.num_steps
-        check_count("gradient_accumulation_steps", self.gradient_accumulation_steps)
-        self._ddp, group = DistributedDataParallelKwargs(), InitProcessGroupKwargs()
-        for handler in kwargs_handlers or ():
-            if isinstance(handler, DistributedDataParallelKwargs):
-                self._ddp = handler
-            elif isinstance(handler, InitProcessGroupKwargs):
-                group = handler
-            else:
-                raise unsupported(f"the handler {type(handler).__module__}.{type(handler).__name__}")
-        self.log_with = [log_with] if isinstance(log_with, str) else list(log_with or ())
-        for tracker in self.log_with:
-            if tracker not in ("all", "jsonl", "tensorboard"):
-                raise unsupported(
-                    f"log_with={tracker!r}", 'use "tensorboard" or "jsonl", or call that library yourself'
-                )
-        precision = str(mixed_precision or os.environ.get("ABREAST_PRECISION", "no"))
-        check_choice("mixed_precision", precision, ("no", "bf16", "fp16"))
+        environment.refuse_other_engines()
+        precision = environment.choose_precision(mixed_precision)
+        plugin = environment.choose_accumulation(gradient_accumulation_steps, gradient_accumulation_plugin)
+        self._handlers = handlers = Handlers.sort(kwargs_handlers or ())
+        self.project_configuration = project = project_config or ProjectConfiguration()
+        project.set_directories(project.project_dir or os.fspath(project_dir or "") or None)
+        if project.save_on_each_node:
+            raise unsupported("save_on_each_node", "save into a folder that all machines share")
+        self._tracking = Tracking(log_with)
+        self.log_with, self.trackers = self._tracking.chosen, self._tracking.started
 
-        self.state = state = AcceleratorState(cpu, precision, **vars(group))
+        self.state = state = AcceleratorState.of_new_accelerator(cpu, precision, vars(handlers.group))
         self.device, self.num_processes, self.workers = state.device, state.num_processes, state.workers
         self.process_index, self.local_process_index = state.process_index, state.local_process_index
         self.mixed_precision = precision
+        self.native_amp = precision != "no"  # scripts clear it to turn autocast off
         self.device_placement = device_placement
         self.step_scheduler_with_optimizer = step_scheduler_with_optimizer
-        self.project_configuration = project = project_config or ProjectConfiguration()
-        self.project_dir = project.project_dir = project.project_dir or os.fspath(project_dir or "") or None
-        self.logging_dir = project.logging_dir or self.project_dir
-        self.scaler = torch.amp.GradScaler(self.device.type) if precision == "fp16" else None
-        self._accumulation = Accumulation()
+        self.scaler = None
+        if precision == "fp16":
+            self.scaler = torch.amp.GradScaler(self.device.type, **vars(handlers.scaler))
+        self._accumulation = Accumulation(plugin)
+        self.gradient_state = GradientState.of_new_accelerator(self._accumulation)
+        self._iteration = self._accumulation.iteration
         self._prepared = Prepared()
-        # Scripts do read these, private as they are in Accelerate.
-        self._models, self._optimizers = self._prepared.models, self._prepared.optimizers
-        self._schedulers, self._dataloaders = self._prepared.schedulers, self._prepared.loaders
-        self._iteration = Iteration()
-        self._log: Log | None = None
+        self._model_numbers = itertools.count()
+        # Scripts do read these and `_models`, private as they are in Accelerate.
+        self._optimizers, self._schedulers = self._prepared.optimizers, self._prepared.schedulers
+        self._dataloaders = self._prepared.loaders
+        self._save_hooks: collections.OrderedDict[int, SaveHook] = collections.OrderedDict()
+        self._load_hooks: collections.OrderedDict[int, LoadHook] = collections.OrderedDict()
         self._trigger = False
 
     def __getattr__(self, name: str) -> Any:
@@ -122,6 +119,35 @@ class Accelerator(Process):
     @property
     def distributed_type(self) -> DistributedType:
         return self.state.distributed_type
+
+    @property
+    def project_dir(self) -> str | None:
+        return self.project_configuration.project_dir
+
+    @property
+    def logging_dir(self) -> str | None:
+        return self.project_configuration.logging_dir
+
+    @property
+    def save_iteration(self) -> int:
+        return self.project_configuration.iteration
+
+    @property
+    def _models(self) -> list[torch.nn.Module]:
+        return self._prepared.given_models()
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation.plugin.num_steps
+
+    @gradient_accumulation_steps.setter
+    def gradient_accumulation_steps(self, value: int) -> None:
+        check_count("gradient_accumulation_steps", value)
+        self._accumulation.plugin.num_steps = value
+
+    @property
+    def use_stateful_dataloader(self) -> bool:
+        return self.dataloader_config.use_stateful_dataloader
 
     @property
     def step(self) -> int:
@@ -159,7 +185,9 @@ class Accelerator(Process):
         """Forget what was prepared."""
         self._prepared.clear()
         self.step = 0
-        return [None] * len(objects)
+        return release_memory(*objects)
+
+    clear = free_memory
 
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
         """Objects of other kinds come back as they are."""
@@ -169,16 +197,22 @@ class Accelerator(Process):
             move_state(optimizer.optimizer)
         return results[0] if len(results) == 1 else results
 
-    def prepare_model(self, model: torch.nn.Module, device_placement: bool | None = None) -> Any:
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
         for prepared in self._prepared.models:
             if model is prepared or model is self.unwrap_model(prepared):
                 return prepared
+        if isinstance(model, Replica) and model.controller.group is self.workers:  # from before `free_memory`
+            self._prepared.models.append(model)
+            return model
         if self.device_placement if device_placement is None else device_placement:
             model.to(self.device)
-        if self.mixed_precision in DTYPES:
-            AutocastForward(_torch.compiler.uncompiled(model), self.device, DTYPES[self.mixed_precision])
-        if self.use_distributed and any(parameter.requires_grad for parameter in model.parameters()):
-            model = Replica(model, self.workers, len(self._prepared.models), self._ddp)
+        if self.native_amp:
+            plain = _torch.compiler.uncompiled(model)
+            MixedPrecisionForward(plain, self.device, self.mixed_precision, self._handlers.autocast)
+        if self.use_distributed and not evaluation_mode and any(p.requires_grad for p in model.parameters()):
+            model = Replica(model, self.workers, next(self._model_numbers), self._handlers.ddp)
         self._prepared.models.append(model)
         return model
 
@@ -217,7 +251,7 @@ class Accelerator(Process):
         inner = _torch.compiler.uncompiled(model)
         model = inner.module if isinstance(inner, Replica) else model
         patch = vars(_torch.compiler.uncompiled(model)).get("forward")
-        if not keep_fp32_wrapper and isinstance(patch, AutocastForward):
+        if not keep_fp32_wrapper and isinstance(patch, MixedPrecisionForward):
             patch.remove()
         return model if keep_torch_compile else _torch.compiler.uncompiled(model)
 
@@ -228,20 +262,37 @@ class Accelerator(Process):
     def no_sync(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         return getattr(model, "no_sync", contextlib.nullcontext)()
 
+    @staticmethod
+    def trigger_sync_in_backward(model: Any) -> contextlib.AbstractContextManager[None]:
+        """A backward pass in here averages the gradients, though its forward ran under `no_sync`."""
+        inner = _torch.compiler.uncompiled(model)
+        return inner.controller.force_sync() if isinstance(inner, Replica) else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def accumulate(self, *models: Any) -> Iterator[None]:
-        active = self._iteration.active
-        at_end = self._plugin.sync_with_dataloader and active and active[-1].end_of_dataloader
-        self.step = 0 if at_end else self.step + 1
-        self.sync_gradients = self.step % self.gradient_accumulation_steps == 0
+        self._accumulation.advance()
         with contextlib.ExitStack() as stack:
-            if not (self.sync_gradients or self._plugin.sync_each_batch):
+            if not (self.sync_gradients or self._accumulation.plugin.sync_each_batch):
                 for model in models:
                     stack.enter_context(self.no_sync(model))
             yield
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return autocast(self.device, self.mixed_precision)
+    def autocast(
+        self, autocast_handler: AutocastKwargs | None = None
+    ) -> contextlib.AbstractContextManager[Any]:
+        precision = self.mixed_precision if self.native_amp else "no"
+        return autocast(self.device, precision, autocast_handler or self._handlers.autocast)
+
+    @contextlib.contextmanager
+    def profile(self, profile_handler: ProfileKwargs | None = None) -> Iterator[torch.profiler.profile]:
+        options = profile_handler or self._handlers.profile
+        with options.build() as profiler:
+            yield profiler
+        if options.output_trace_dir is not None:
+            trace = Path(options.output_trace_dir, f"profile_{self.process_index}.json")
+            trace.parent.mkdir(parents=True, exist_ok=True)
+            profiler.export_chrome_trace(str(trace))
+            self.wait_for_everyone()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if self.scaler is not None:
@@ -347,6 +398,14 @@ class Accelerator(Process):
                 )
         self._prepared.registered += objects
 
+    def register_save_state_pre_hook(self, hook: SaveHook) -> RemovableHandle:
+        """`hook(models, weights, folder)` may write into `folder`, and pop the weights that it has saved."""
+        return _register(self._save_hooks, hook)
+
+    def register_load_state_pre_hook(self, hook: LoadHook) -> RemovableHandle:
+        """`hook(models, folder)` pops the models that it has loaded."""
+        return _register(self._load_hooks, hook)
+
     def save_state(
         self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True
     ) -> str:
@@ -355,8 +414,33 @@ class Accelerator(Process):
             raise unsupported("safe_serialization=False", "checkpoints are always safetensors")
         return self._saver().save(output_dir)
 
-    def load_state(self, input_dir: str | os.PathLike[str] | None = None) -> None:
-        self._saver().load(input_dir)
+    def load_state(
+        self,
+        input_dir: str | os.PathLike[str] | None = None,
+        *,
+        strict: bool = True,
+        map_location: str | None = None,
+        **others: Any,
+    ) -> None:
+        """Tensors go straight to where the prepared objects are, which serves either `map_location`."""
+        check_choice("map_location", map_location, (None, "cpu", "on_device"))
+        if given := [name for name, value in others.items() if value is not None]:
+            raise unsupported(f"load_state({given[0]}=...)", "leave it out; no pickle is read")
+        self._saver().load(input_dir, strict)
+
+    def save_model(
+        self,
+        model: torch.nn.Module,
+        save_directory: str | os.PathLike[str],
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        """The main process writes the weights. It does not communicate."""
+        state = self.unwrap_model(model, keep_torch_compile=False).state_dict()
+        max_bytes = model_files.parse_size(max_shard_size)
+        model_files.check_can_save(state, save_directory)
+        if self.is_main_process:
+            model_files.save(state, Path(save_directory).expanduser(), max_bytes, safe_serialization)
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
         return (self.unwrap_model(model) if unwrap else model).state_dict()
@@ -367,25 +451,32 @@ class Accelerator(Process):
         elif self.is_main_process:
             torch.save(obj, f)
 
-    def init_trackers(self, project_name: str, config: dict[str, Any] | None = None) -> None:
-        if self.log_with and self.is_main_process:
-            board = "tensorboard" in self.log_with or ("all" in self.log_with and Log.has_tensorboard())
-            self._log = Log(Path(self.logging_dir or "logs", project_name), board)
-            if config:
-                self._log.on_log({"config": {name: repr(value) for name, value in config.items()}}, None)
+    def init_trackers(
+        self,
+        project_name: str,
+        config: Mapping[str, object] | None = None,
+        init_kwargs: Options | None = None,
+    ) -> None:
+        """`init_kwargs` has options by tracker, and may name some that are not in use."""
+        if self.is_main_process:
+            self._tracking.start(project_name, self.logging_dir, config, init_kwargs or {})
 
-    def log(self, values: dict[str, Any], step: int | None = None) -> None:
-        if self._log is not None:
-            self._log.on_log(plain_values(values), step)
+    def get_tracker(self, name: str, unwrap: bool = False) -> Any:
+        """Where no tracker was started, as on all processes but the main one, it is one that does nothing."""
+        return self._tracking.get(name, unwrap)
+
+    def log(
+        self, values: Mapping[str, object], step: int | None = None, log_kwargs: Options | None = None
+    ) -> None:
+        self._tracking.log(values, step, log_kwargs or {})
 
     def end_training(self) -> None:
-        if self._log is not None:
-            self._log.close()
+        self._tracking.finish()
         self.state.destroy_process_group()
 
     def _prepare(self, item: Any, place: bool | None) -> Any:
         if any(kind.__name__ == "Trainer" for kind in type(item).__mro__):
-            raise unsupported("the transformers Trainer", "write the loop by hand")
+            raise unsupported("the transformers Trainer", "use abreast.hf.Trainer")
         if isinstance(item, torch.nn.Module):
             return self.prepare_model(item, place)
         if isinstance(item, DataLoader):
@@ -397,6 +488,14 @@ class Accelerator(Process):
         return item
 
     def _saver(self) -> Saver:
-        return Saver(
-            self.workers, self.project_configuration, self._prepared, self._accumulation, self.scaler
-        )
+        training = Training(self.workers, self._prepared, self._accumulation, self.scaler)
+        hooks = list(self._save_hooks.values()), list(self._load_hooks.values())
+        return Saver(training, self.project_configuration, *hooks)
+
+
+def _register(hooks: collections.OrderedDict[int, Any], hook: object) -> RemovableHandle:
+    if not callable(hook):
+        raise TypeError(f"the hook is a {type(hook).__name__}; give a function")
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle

@@ -1,7 +1,7 @@
 """The loader that `Accelerator.prepare` returns."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from abreast.compat.options import DataLoaderConfiguration
 from abreast.compat.sharding import BatchSamplerShard, StreamShard, dispatch
 from abreast.data.source import sampler_chain, set_dataset_epoch, unchanged
 from abreast.data.turn import Batch, count_samples
+from abreast.errors import CheckpointError
 from abreast.step.join import Join
 
 _KEPT_OPTIONS = (
@@ -54,6 +55,10 @@ class PreparedLoader(DataLoader[Any]):
         self._samplers = [] if self.is_stream else sampler_chain(source)
         self._seed: int | None = None
         self._start: list[torch.Tensor] | None = None  # the generators' state when this pass began
+        self.use_stateful_dataloader = config.use_stateful_dataloader
+        self._num_yielded = 0  # in this pass, with those that were skipped
+        self._resume_at = 0  # the batch at which a stateful loader's next pass starts
+        self._seeded_each_pass: torch.Generator | None = None
         size = source.batch_size or getattr(source.batch_sampler, "batch_size", None)
         if self._split and workers.size > 1 and (size is None or size % workers.size):
             raise ValueError(
@@ -63,6 +68,7 @@ class PreparedLoader(DataLoader[Any]):
         self._share_order(config)
 
         options = {name: getattr(source, name) for name in _KEPT_OPTIONS}
+        self._first_workers_seed = self._draw_workers_seed()
         self.shard: BatchSamplerShard | None = None
         if self.is_stream or self._dispatch:
             super().__init__(source.dataset, source.batch_size, collate_fn=source.collate_fn, **options)
@@ -83,7 +89,19 @@ class PreparedLoader(DataLoader[Any]):
         return len(self._source) if self._split else len(range(first, len(self._source), self._workers.size))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self.iterate(0)
+        return self.iterate(self._resume_at)
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    @property
+    def remainder(self) -> int:
+        """The real samples in the last batches of all processes, if those are not full; -1 if unknown."""
+        drops = self._source.drop_last or getattr(self._source.batch_sampler, "drop_last", False)
+        if drops or not self.total_batch_size or not isinstance(self.dataset, Sized):
+            return -1
+        return len(self.dataset) % self.total_batch_size
 
     def set_epoch(self, epoch: int) -> None:
         self.iteration = epoch
@@ -97,7 +115,9 @@ class PreparedLoader(DataLoader[Any]):
         self.set_epoch(self.iteration)
         if self._seed is not None:
             self._generators[0].manual_seed(self._seed + self.iteration)
+        self._seed_stateful_pass(is_resumed=self._resume_at > 0)
         self._start = [generator.get_state() for generator in self._generators]
+        self._num_yielded, self._resume_at = skip, 0
         self.end_of_dataloader = False
         self._shared.active.append(self)
         try:
@@ -108,6 +128,7 @@ class PreparedLoader(DataLoader[Any]):
                 data = self.batch.on_device(self._workers.device) if self._on_device else self.batch.data
                 if self._on_device and following is not None:
                     following.start_copy(self._workers.device)
+                self._num_yielded += 1
                 yield data
         except Exception as error:
             self._workers.watch.report_data_error(error)
@@ -119,17 +140,64 @@ class PreparedLoader(DataLoader[Any]):
             self._shared.join.wait_for_others()
 
     def state_dict(self) -> dict[str, Any]:
-        """Inside an epoch, that of its start, so that `skip_first_batches` meets the same order."""
+        """Inside an epoch it has the generators of its start, so that skipping meets the same order."""
         if self._start is not None and not self.end_of_dataloader:
-            return {"iteration": self.iteration, "generators": self._start}
-        generators = [generator.get_state() for generator in self._generators]
-        return {"iteration": self.iteration + (self._start is not None), "generators": generators}
+            iteration, generators, place = self.iteration, self._start, self._num_yielded
+        else:
+            generators = [generator.get_state() for generator in self._generators]
+            iteration, place = self.iteration + (self._start is not None), self._resume_at
+        state = {"iteration": iteration, "generators": generators}
+        if self.use_stateful_dataloader:
+            state |= {"num_yielded": place, "batching": self._batching}
+        return state
+
+    def check_state(self, state: dict[str, Any]) -> None:
+        if not self.use_stateful_dataloader:
+            return
+        if "num_yielded" not in state:
+            raise CheckpointError(
+                "the state was saved without use_stateful_dataloader, and has no place in the epoch; turn "
+                "that off, and use skip_first_batches"
+            )
+        if state["num_yielded"] and state["batching"] != self._batching:
+            raise CheckpointError(
+                f"a stateful loader was saved inside an epoch with {state['batching']}, and now has "
+                f"{self._batching}; resume with those of before, or from the end of an epoch"
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.iteration, self._start = state["iteration"], None
+        self.check_state(state)
+        self.iteration, self._start, self._first_workers_seed = state["iteration"], None, None
+        self._resume_at = state["num_yielded"] if self.use_stateful_dataloader else 0
         # One process draws from the global generator, and so has none here.
         for generator, saved in zip(self._generators, state["generators"], strict=False):
             generator.set_state(saved.clone())
+
+    @property
+    def _batching(self) -> str:
+        """What a count of batches depends on."""
+        size = self.total_batch_size
+        return f"a batch size of {size} in all" if size else f"{self._workers.size} processes"
+
+    def _draw_workers_seed(self) -> torch.Generator | None:
+        """Takes the number from the global generator that a `DataLoader` takes as a pass begins.
+
+        Accelerate's stateful loaders take their first in `prepare`, and every later draw of the script, such
+        as dropout's, depends on that. The result is a generator that gives the number again.
+        """
+        if not self.use_stateful_dataloader or self._source.generator is not None:
+            return None
+        again = torch.Generator()
+        again.set_state(torch.get_rng_state())
+        _draw_seed()
+        return again
+
+    def _seed_stateful_pass(self, is_resumed: bool) -> None:
+        if self.use_stateful_dataloader and self._source.generator is None:
+            self.generator = self._first_workers_seed or self._draw_workers_seed()
+            self._first_workers_seed = None
+        if self._seeded_each_pass is not None and not is_resumed:
+            self._seeded_each_pass.manual_seed(_draw_seed())
 
     def _batches(self, skip: int) -> Iterator[Batch]:
         if self.shard is not None:
@@ -153,14 +221,20 @@ class PreparedLoader(DataLoader[Any]):
                 self._seed = torch.initial_seed() if config.data_seed is None else config.data_seed
                 sampler.generator = sampler.generator or torch.Generator()
             elif sampler.generator is None and self._workers.size > 1 and not self._dispatch:
-                sampler.generator = torch.Generator().manual_seed(
-                    int(torch.empty((), dtype=torch.int64).random_())
-                )
+                sampler.generator = torch.Generator().manual_seed(_draw_seed())
+            elif sampler.generator is None and self.use_stateful_dataloader:
+                # It would draw its order from the global generator, which has moved on by the time of a save.
+                sampler.generator = self._seeded_each_pass = torch.Generator()
         found = [getattr(holder, "generator", None) for holder in (*owners, self._source.dataset)]
         self._generators = [generator for generator in found if isinstance(generator, torch.Generator)]
         own = (self._seed, self.state_dict())
         self._seed, state = self._workers.all_gather_object(Call(Op.PREPARE, "loader"), own)[0]
         self.load_state_dict(state)
+
+
+def _draw_seed() -> int:
+    """As torch's loaders and samplers do."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
 
 class _Skipping:

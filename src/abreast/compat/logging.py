@@ -1,12 +1,23 @@
 """`accelerate.logging`."""
 
 import logging
+import os
 from typing import Any
 
 from abreast.compat.state import PartialState
 
 
 class _Adapter(logging.LoggerAdapter[logging.Logger]):
+    def __init__(self, logger: logging.Logger) -> None:
+        super().__init__(logger)
+        self._warned_of: set[str] = set()
+
+    def warning_once(self, msg: object, *args: Any, **kwargs: Any) -> None:
+        if (key := repr((msg, args))) not in self._warned_of:
+            self._warned_of.add(key)
+            kwargs.setdefault("stacklevel", 3)
+            self.warning(msg, *args, **kwargs)
+
     def log(  # type: ignore[override]
         self,
         level: int,
@@ -31,6 +42,6 @@ class _Adapter(logging.LoggerAdapter[logging.Logger]):
 def get_logger(name: str, log_level: str | None = None) -> _Adapter:
     """A logger that speaks on the main process, unless a call passes `main_process_only=False`."""
     logger = logging.getLogger(name)
-    if log_level is not None:
+    if log_level := log_level or os.environ.get("ACCELERATE_LOG_LEVEL"):
         logger.setLevel(log_level.upper())
     return _Adapter(logger)

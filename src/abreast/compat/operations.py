@@ -51,6 +51,15 @@ def broadcast(group: WorkerGroup, value: Any, source: int) -> Any:
     return value
 
 
+def average_in_place(group: WorkerGroup, tensors: list[torch.Tensor]) -> None:
+    """For weights, which are too large to go through the hosts."""
+    group.check_same(Call(Op.REDUCE, "weights"), {"the sizes of the weights": [t.numel() for t in tensors]})
+    for tensor in tensors:
+        total = tensor.to(group.device, copy=True).reshape(-1).contiguous()
+        group.transport.all_reduce(total)()
+        tensor.copy_(total.view(tensor.shape) / group.size)
+
+
 def pad_across_processes(group: WorkerGroup, value: Any, dim: int, pad_index: Any, pad_first: bool) -> Any:
     def size(tensor: torch.Tensor) -> int:
         return tensor.shape[dim] if -tensor.ndim <= dim < tensor.ndim else 0

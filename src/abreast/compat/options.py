@@ -3,10 +3,14 @@
 import datetime
 import enum
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from abreast.compression import PowerSGD
+from abreast.errors import check_choice
 
 
 def unsupported(
@@ -106,6 +110,48 @@ class InitProcessGroupKwargs:
 
 
 @dataclass
+class AutocastKwargs:
+    enabled: bool = True
+    cache_enabled: bool | None = None
+
+
+@dataclass
+class GradScalerKwargs:
+    init_scale: float = 65536.0
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    enabled: bool = True
+
+
+@dataclass
+class ProfileKwargs:
+    """The arguments of `torch.profiler.profile`, and a folder for each process's trace."""
+
+    activities: Sequence[str] | None = None
+    schedule_option: dict[str, int] | None = None
+    on_trace_ready: Callable[[torch.profiler.profile], object] | None = None
+    record_shapes: bool = False
+    profile_memory: bool = False
+    with_stack: bool = False
+    with_flops: bool = False
+    with_modules: bool = False
+    output_trace_dir: str | None = None
+
+    def build(self) -> torch.profiler.profile:
+        options = dict(vars(self))
+        del options["output_trace_dir"]
+        if (schedule := options.pop("schedule_option")) is not None:
+            options["schedule"] = torch.profiler.schedule(**schedule)
+        if self.activities is not None:
+            known = {n.lower(): kind for n, kind in torch.profiler.ProfilerActivity.__members__.items()}
+            for activity in self.activities:
+                check_choice("activities", activity, known)
+            options["activities"] = [known[activity] for activity in self.activities]
+        return torch.profiler.profile(**options)
+
+
+@dataclass
 class DataLoaderConfiguration:
     split_batches: bool = False
     dispatch_batches: bool | None = None
@@ -131,6 +177,37 @@ class ProjectConfiguration:
     automatic_checkpoint_naming: bool = False
     total_limit: int | None = None
     iteration: int = 0
+    save_on_each_node: bool = False
+
+    def __post_init__(self) -> None:
+        self.set_directories(self.project_dir)
+
+    def set_directories(self, project_dir: str | None = None) -> None:
+        self.project_dir = project_dir
+        self.logging_dir = self.logging_dir or project_dir
+
+
+@dataclass
+class Handlers:
+    """An accelerator's `kwargs_handlers`, with defaults for those that it did not get."""
+
+    ddp: DistributedDataParallelKwargs = field(default_factory=DistributedDataParallelKwargs)
+    group: InitProcessGroupKwargs = field(default_factory=InitProcessGroupKwargs)
+    autocast: AutocastKwargs = field(default_factory=AutocastKwargs)
+    scaler: GradScalerKwargs = field(default_factory=GradScalerKwargs)
+    profile: ProfileKwargs = field(default_factory=ProfileKwargs)
+
+    @classmethod
+    def sort(cls, handlers: Sequence[object]) -> "Handlers":
+        kinds = {name: type(default) for name, default in vars(cls()).items()}
+        given: dict[str, Any] = {}
+        for handler in handlers:
+            name = next((name for name, kind in kinds.items() if isinstance(handler, kind)), None)
+            if name is None:
+                raise unsupported(f"the handler {type(handler).__module__}.{type(handler).__name__}")
+            if given.setdefault(name, handler) is not handler:
+                raise ValueError(f"kwargs_handlers has two {type(handler).__name__}; merge them into one")
+        return cls(**given)
 
 
 class DeepSpeedPlugin:
@@ -142,4 +219,4 @@ class DeepSpeedPlugin:
 
 class FullyShardedDataParallelPlugin:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise unsupported("FullyShardedDataParallelPlugin (FSDP)")
+        raise unsupported("FullyShardedDataParallelPlugin (FSDP)", "use abreast.Run(shard_parameters=True)")

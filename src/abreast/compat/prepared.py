@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from abreast import _torch
 from abreast.compat.loaders import PreparedLoader
 from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica
 from abreast.compression import Compressor
@@ -13,7 +12,7 @@ from abreast.stateful import Stateful
 
 @dataclass
 class Prepared:
-    models: list[torch.nn.Module] = field(default_factory=list)
+    models: list[torch.nn.Module] = field(default_factory=list)  # as `prepare` returned them
     optimizers: list[AcceleratedOptimizer] = field(default_factory=list)
     schedulers: list[AcceleratedScheduler] = field(default_factory=list)
     loaders: list[PreparedLoader] = field(default_factory=list)
@@ -22,11 +21,9 @@ class Prepared:
     def replicas(self) -> list[Replica]:
         return [model for model in self.models if isinstance(model, Replica)]
 
-    def plain_models(self) -> list[torch.nn.Module]:
-        return [
-            _torch.compiler.uncompiled(model.module if isinstance(model, Replica) else model)
-            for model in self.models
-        ]
+    def given_models(self) -> list[torch.nn.Module]:
+        """As `prepare` got them, which is how the hooks of `save_state` and `load_state` do."""
+        return [model.module if isinstance(model, Replica) else model for model in self.models]
 
     def compressors(self) -> list[Compressor | None]:
         """One for each model."""

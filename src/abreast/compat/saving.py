@@ -3,37 +3,37 @@
 import os
 import re
 import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from abreast import rng
-from abreast.checkpoint import compressors, folder
-from abreast.checkpoint.checks import check_equal, check_tensors, copied, explained, load_weights
+from abreast import _torch
+from abreast.checkpoint import folder, locations
 from abreast.checkpoint.lineage import Overwriting
-from abreast.checkpoint.optimizers import own_state
 from abreast.checkpoint.snapshot import State
 from abreast.checkpoint.store import Store
 from abreast.checkpoint.writing import writing
 from abreast.comm import Call, Op, WorkerGroup
+from abreast.compat import hook_files
 from abreast.compat.options import ProjectConfiguration
-from abreast.compat.prepared import Prepared
-from abreast.compat.wrappers import Accumulation
-from abreast.errors import CheckpointError
-from abreast.stateful import Stateful
+from abreast.compat.saved_state import LoadedState, LoadHook, OwnState, SavedState, Training
+from abreast.compat.state import PartialState
+from abreast.errors import CheckpointError, warn
+
+SaveHook = Callable[[list[torch.nn.Module], list[State], str], object]
 
 
 @dataclass
 class Saver:
-    workers: WorkerGroup
+    training: Training
     project: ProjectConfiguration
-    prepared: Prepared
-    accumulation: Accumulation
-    scaler: torch.amp.GradScaler | None
+    save_hooks: Sequence[SaveHook]
+    load_hooks: Sequence[LoadHook]
 
     def save(self, output_dir: str | os.PathLike[str] | None) -> str:
-        project, rank = self.project, self.workers.rank
+        project, rank = self.project, self.training.workers.rank
         if project.automatic_checkpoint_naming:
             output_dir = self._automatic_root() / f"checkpoint_{project.iteration}"
         elif output_dir is None:
@@ -41,20 +41,82 @@ class Saver:
                 "save_state needs output_dir, or a ProjectConfiguration with automatic_checkpoint_naming"
             )
         project.iteration += 1
-        own = _OwnState(self)
+        destination = Path(os.path.abspath(locations.local_folder(output_dir)))
         if rank:
-            Store(own.alone, Overwriting()).save(own, Path(output_dir, f"process-{rank}"), keep=1)
+            self._save_own(destination)
             return str(output_dir)
-        written = Store(own.alone, Overwriting()).save(_CommonState(self), output_dir, keep=1)
-        _show_weights(written)
+        with hook_files.appearing_whole(destination) as root:
+            self._save_common(root, destination)
         if project.automatic_checkpoint_naming and project.total_limit:
             for _, path in self._automatic_folders()[: -project.total_limit]:
-                if path != written.parent and folder.newest_first(path):
+                if path != output_dir and folder.newest_first(path):
                     shutil.rmtree(path)
         return str(output_dir)
 
-    def load(self, input_dir: str | os.PathLike[str] | None) -> None:
-        project, workers = self.project, self.workers
+    def _save_common(self, root: Path, destination: Path) -> None:
+        """`root` is, or will become, `destination`."""
+        weights = self._weights()
+        draft = self._run_save_hooks(weights, root, destination)
+        earlier = _checkpoints_in(root)
+        try:
+            if draft is not None and weights:  # as in Accelerate, the first model's take that name
+                (draft.path / folder.WEIGHTS).unlink(missing_ok=True)
+            listing = None if draft is None else draft.seal()
+            store = Store(WorkerGroup(None, self.training.workers.device), Overwriting())
+            written = store.save(SavedState(self.training, weights, listing), root, keep=1)
+        except BaseException:
+            if draft is not None and _checkpoints_in(root) == earlier:  # no checkpoint needs it
+                draft.discard()
+            raise
+        if listing is not None:
+            hook_files.put_in_place(root, listing)
+        hook_files.remove_drafts(root)
+        if weights:
+            _show_weights(written)
+        elif (root / folder.WEIGHTS).is_symlink() and not (root / folder.WEIGHTS).exists():
+            (root / folder.WEIGHTS).unlink()
+
+    def _save_own(self, destination: Path) -> None:
+        """On the other processes. What their hooks write is moved out at once, file by file."""
+        root, calls_before = destination / f"process-{self.training.workers.rank}", self._count_calls()
+        if draft := self._run_save_hooks(self._weights(), root, destination):
+            if draft.seal()["checksums"] and self._count_calls() > calls_before:
+                warn(
+                    "a hook of save_state writes files on several processes, and waits for the others. Each "
+                    "process's hooks have a folder of their own until they return; if one must read what "
+                    "another wrote, do that after save_state"
+                )
+            with writing(destination, "the files of the hooks"):
+                hook_files.move(draft.path, destination)
+            hook_files.remove_drafts(root)
+        own = OwnState(self.training)
+        Store(own.alone, Overwriting()).save(own, root, keep=1)
+
+    def _weights(self) -> list[State]:
+        return [
+            _torch.compiler.uncompiled(model).state_dict() for model in self.training.prepared.given_models()
+        ]
+
+    def _run_save_hooks(self, weights: list[State], root: Path, destination: Path) -> hook_files.Draft | None:
+        """They take out of `weights` what they have saved themselves."""
+        if not self.save_hooks:
+            return None
+        draft, models = hook_files.Draft(root, destination), self.training.prepared.given_models()
+        try:
+            for hook in self.save_hooks:
+                hook(models, weights, str(draft.path))
+        except BaseException:
+            draft.discard()
+            raise
+        return draft
+
+    def _count_calls(self) -> int:
+        return sum(
+            group.watch.call_state().num_calls for group in (self.training.workers, PartialState().workers)
+        )
+
+    def load(self, input_dir: str | os.PathLike[str] | None, strict: bool) -> None:
+        project, workers = self.project, self.training.workers
         workers.barrier(Call(Op.LOAD_STATE), everyone=True)  # the main process may still have been saving
         if input_dir is None:
             if not project.automatic_checkpoint_naming:
@@ -70,9 +132,10 @@ class Saver:
             raise CheckpointError(
                 f"{input_dir} was written by Accelerate, as pickles; load its model.safetensors by hand"
             )
-        Store(workers, Overwriting()).load(_CommonState(self), input_dir, missing_ok=False)
+        loading = LoadedState(self.training, Path(input_dir).expanduser(), self.load_hooks, strict)
+        Store(workers, Overwriting()).load(loading, input_dir, missing_ok=False)
         if workers.rank:
-            own = _OwnState(self)
+            own = OwnState(self.training)
             Store(own.alone, Overwriting()).load(
                 own, Path(input_dir, f"process-{workers.rank}"), missing_ok=True
             )
@@ -87,6 +150,10 @@ class Saver:
         )
 
 
+def _checkpoints_in(root: Path) -> list[Path]:
+    return folder.newest_first(root) if root.is_dir() else []
+
+
 def _show_weights(checkpoint: Path) -> None:
     """Scripts look for them where Accelerate puts them. A file system with no links gets a copy."""
     new = checkpoint.with_name(f".{folder.WEIGHTS}.link")
@@ -97,83 +164,3 @@ def _show_weights(checkpoint: Path) -> None:
         with writing(checkpoint.parent, "a copy of the weights"):
             shutil.copyfile(checkpoint / folder.WEIGHTS, new)
     new.replace(checkpoint.with_name(folder.WEIGHTS))
-
-
-class _OwnState:
-    """What differs by process: random generators, and the compressors' residuals."""
-
-    is_sharded = continues_the_run = False
-
-    def __init__(self, saver: Saver) -> None:
-        self.alone = WorkerGroup(None, saver.workers.device)
-        self._compressors = saver.prepared.compressors()
-        self._step = saver.accumulation.step
-
-    def collect(self) -> tuple[list[State], State]:
-        states = [compressors.collect(compressor, self.alone) for compressor in self._compressors]
-        return [], {"step": self._step, "compressors": states, "random": rng.get_state(self.alone.device)}
-
-    def check(self, saved: State) -> None:
-        with explained():
-            check_equal("the number of models", len(saved["compressors"]), len(self._compressors))
-
-    def restore(self, saved: State) -> None:
-        self.restore_compressors(saved)
-        rng.set_state(copied(saved["random"]), self.alone.device)
-
-    def restore_compressors(self, saved: State) -> None:
-        for compressor, state in zip(self._compressors, saved["compressors"], strict=True):
-            compressors.restore(compressor, state, self.alone)
-
-
-class _CommonState:
-    """The main process's state. A process that saved nothing of its own takes its compressors' too."""
-
-    is_sharded = continues_the_run = False
-
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
-        self._own = _OwnState(saver)
-        self._models = saver.prepared.plain_models()
-        self._parts: dict[str, list[Stateful]] = {
-            "optimizers": list(saver.prepared.optimizers),
-            "schedulers": list(saver.prepared.schedulers),
-            "loaders": list(saver.prepared.loaders),
-            "registered objects": saver.prepared.registered,
-            "loss scalers": [saver.scaler] if saver.scaler else [],
-        }
-
-    def collect(self) -> tuple[list[State], State]:
-        _, state = self._own.collect()
-        state["accelerator"] = {
-            kind: [part.state_dict() for part in parts] for kind, parts in self._parts.items()
-        }
-        return [model.state_dict() for model in self._models], state
-
-    def check(self, saved: State) -> None:
-        with explained():
-            check_equal("the writer", "Accelerator" if "accelerator" in saved else "Run", "Accelerator")
-            check_equal("the number of models", len(saved["models"]), len(self._models))
-            for model, old in zip(self._models, saved["models"], strict=True):
-                check_tensors(model.state_dict(), old)
-            counts = {kind: len(states) for kind, states in saved["accelerator"].items()}
-            registered = "registered objects"
-            check_equal(f"the number of {registered}", counts[registered], len(self._parts[registered]))
-            # These may be left out, as when a checkpoint is only evaluated.
-            for kind in ("optimizers", "schedulers", "loss scalers"):
-                if len(self._parts[kind]) > counts[kind]:
-                    check_equal(f"the number of {kind}", counts[kind], len(self._parts[kind]))
-
-    def restore(self, saved: State) -> None:
-        for model, state in zip(self._models, saved["models"], strict=True):
-            load_weights(model, state)
-        for kind, parts in self._parts.items():
-            for part, state in zip(parts, saved["accelerator"][kind], strict=False):
-                part.load_state_dict(copied(state))
-        for optimizer in self._saver.prepared.optimizers:
-            own_state(optimizer.optimizer)
-        self._saver.accumulation.step = saved["step"]
-        if self._saver.workers.rank == 0:
-            self._own.restore(saved)
-        else:
-            self._own.restore_compressors(saved)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -10,10 +9,14 @@ import torch
 import torch.distributed as dist
 
 from abreast.comm import Call, Op, WorkerGroup
+from abreast.compat import environment
+from abreast.compat.accumulation import GradientState
 from abreast.compat.options import DistributedType, unsupported
-from abreast.errors import check_choice
+from abreast.errors import check_choice, check_count
 from abreast.layout import split_sizes
 from abreast.world import join_world
+
+__all__ = ["AcceleratorState", "DistributedType", "GradientState", "PartialState", "is_initialized"]
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -62,6 +65,27 @@ class Process:
     def on_local_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return _only_if(self.is_local_main_process, function)
 
+    def on_last_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _only_if(self.is_last_process, function)
+
+    def on_process(
+        self, function: Callable[..., Any] | None = None, process_index: int | None = None
+    ) -> Callable[..., Any]:
+        return self._only_on("process_index", process_index, function)
+
+    def on_local_process(
+        self, function: Callable[..., Any] | None = None, local_process_index: int | None = None
+    ) -> Callable[..., Any]:
+        return self._only_on("local_process_index", local_process_index, function)
+
+    def _only_on(
+        self, kind: str, index: int | None, function: Callable[..., Any] | None
+    ) -> Callable[..., Any]:
+        """A process that is alone runs the function whatever the index, as in Accelerate."""
+        check_count(kind, index, 0)
+        decorate = functools.partial(_only_if, getattr(self, kind) == index or not self.use_distributed)
+        return decorate if function is None else decorate(function)
+
     @contextlib.contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
         """This process's contiguous part. Padding repeats the last item up to the longest part."""
@@ -82,7 +106,7 @@ class Process:
         return (tuple if isinstance(inputs, tuple) else list)(inputs[index] for index in indices)
 
     def _join(self, cpu: bool, timeout: float) -> DistributedType:
-        world = join_world("cpu" if cpu or os.environ.get("ACCELERATE_USE_CPU") == "true" else None, timeout)
+        world = join_world("cpu" if cpu or environment.flag("ACCELERATE_USE_CPU") else None, timeout)
         self.device, self.num_processes = world.device, world.size
         self.process_index, self.local_process_index = world.rank, world.local_rank
         kind = {"cuda": "GPU"}.get(world.device.type, world.device.type.upper())
@@ -130,12 +154,48 @@ class PartialState(Process):
 
 
 class AcceleratorState(Process):
-    """An accelerator's own: `distributed_type` may be assigned without touching other accelerators."""
+    """`AcceleratorState()` shares the state of the newest accelerator.
 
+    Each accelerator has its own, so that `distributed_type` may be assigned without touching the others.
+    """
+
+    _newest: ClassVar[dict[str, Any] | None] = None
     deepspeed_plugin = None
     fsdp_plugin = None
+    initialized = True
+    distributed_type: DistributedType
+    mixed_precision: str
 
-    def __init__(self, cpu: bool, mixed_precision: str, **group_options: Any) -> None:
+    def __init__(self, mixed_precision: str | None = None, cpu: bool = False) -> None:
+        if self._newest is None:
+            raise ValueError(
+                "there is no AcceleratorState yet; make an Accelerator first, or use PartialState"
+            )
+        self.__dict__ = self._newest
+        if mixed_precision not in (None, self.mixed_precision) or (cpu and self.device.type != "cpu"):
+            raise ValueError(
+                "an AcceleratorState cannot be changed; give those arguments to a new Accelerator"
+            )
+
+    @classmethod
+    def of_new_accelerator(
+        cls, cpu: bool, mixed_precision: str, group_options: Mapping[str, Any]
+    ) -> "AcceleratorState":
+        state = cls.__new__(cls)
+        cls._begin(state, cpu, mixed_precision, group_options)
+        AcceleratorState._newest = vars(state)
+        return state
+
+    @classmethod
+    def exists(cls) -> bool:
+        return cls._newest is not None
+
+    @staticmethod
+    def _reset_state(reset_partial_state: bool = False) -> None:
+        """Scripts and their tests call it. A `PartialState` renews itself when its process group changes."""
+        AcceleratorState._newest = None
+
+    def _begin(self, cpu: bool, mixed_precision: str, group_options: Mapping[str, Any]) -> None:
         self._partial = partial = PartialState(cpu, **group_options)
         timeout = group_options.get("timeout")
         seconds = partial.timeout_seconds if timeout is None else timeout.total_seconds()
@@ -149,6 +209,11 @@ class AcceleratorState(Process):
 
     def destroy_process_group(self, group: Any = None) -> None:
         self._partial.destroy_process_group(group)
+
+
+def is_initialized() -> bool:
+    """Whether this process has made an `Accelerator`."""
+    return AcceleratorState.exists()
 
 
 def _only_if(condition: bool, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,25 +1,17 @@
 """What `Accelerator.prepare` returns for models, optimizers and schedulers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from abreast import compression
 from abreast.comm import WorkerGroup
+from abreast.compat.accumulation import Accumulation
 from abreast.compat.options import DistributedDataParallelKwargs
 from abreast.data.source import unchanged
 from abreast.data_parallel import DataParallel
 from abreast.step.ddp import DdpController, DdpOptions
-
-
-@dataclass
-class Accumulation:
-    """Where gradient accumulation stands. An accelerator writes it, and its wrappers read it."""
-
-    step: int = 0
-    sync_gradients: bool = True
 
 
 class Replica(DataParallel):
@@ -36,6 +28,11 @@ class Replica(DataParallel):
     @property
     def controller(self) -> DdpController:
         return self._controller
+
+    @property
+    def device(self) -> torch.device:
+        """As on a `DistributedDataParallel`."""
+        return next(self.module.parameters()).device
 
 
 class AcceleratedOptimizer(torch.optim.Optimizer):
@@ -74,6 +71,15 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
+
+    def train(self) -> None:
+        """Schedule-free optimizers have modes, and scripts switch them whatever the optimizer."""
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
+
+    def eval(self) -> None:
+        if hasattr(self.optimizer, "eval"):
+            self.optimizer.eval()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         if self._accumulation.sync_gradients:

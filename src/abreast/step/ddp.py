@@ -79,6 +79,16 @@ class DdpController:
         finally:
             self._inside_no_sync = before
 
+    @contextlib.contextmanager
+    def force_sync(self) -> Iterator[None]:
+        """Backward passes in here communicate, wherever their forwards ran."""
+        before = self._inside_no_sync, self._next_backward_communicates
+        self._inside_no_sync, self._next_backward_communicates = False, True
+        try:
+            yield
+        finally:
+            self._inside_no_sync, self._next_backward_communicates = before
+
     def use_comm_hook(self, state: object, hook: CommHook) -> None:
         if self.sync.compressor is not None:
             raise AbreastError("this DataParallel already has a hook or compression; it can have only one")

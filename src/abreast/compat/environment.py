@@ -1,0 +1,46 @@
+"""The variables through which `accelerate launch` configures a script."""
+
+import os
+
+from abreast.compat.options import GradientAccumulationPlugin, unsupported
+from abreast.errors import check_choice, check_count
+
+_OTHER_ENGINES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
+_STEPS = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
+
+
+def flag(name: str, default: bool = False) -> bool:
+    text = os.environ.get(name)
+    return default if text is None else text.lower() in ("1", "true", "t", "yes", "y", "on")
+
+
+def refuse_other_engines() -> None:
+    """The script would otherwise train in another way than its launcher was told to."""
+    asked = [name for engine in _OTHER_ENGINES if flag(name := f"ACCELERATE_USE_{engine}")]
+    if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
+        asked.append("ACCELERATE_DYNAMO_BACKEND")
+    if asked:
+        raise unsupported(f"{asked[0]}={os.environ[asked[0]]}", "unset it, or keep this script on Accelerate")
+
+
+def choose_precision(given: str | None) -> str:
+    """The argument comes first, then our launcher's flag, and then Accelerate's variable."""
+    sources = {"mixed_precision": given}
+    sources |= {name: os.environ.get(name) for name in ("ABREAST_PRECISION", "ACCELERATE_MIXED_PRECISION")}
+    for name, value in sources.items():
+        if value:
+            check_choice(name, str(value).lower(), ("no", "bf16", "fp16"))
+            return str(value).lower()
+    return "no"
+
+
+def choose_accumulation(steps: int, plugin: GradientAccumulationPlugin | None) -> GradientAccumulationPlugin:
+    """As in Accelerate, the variable overrides the argument, but not a plugin."""
+    if plugin is not None and steps != 1:
+        raise ValueError("give gradient_accumulation_steps or gradient_accumulation_plugin, not both")
+    if plugin is None and (text := os.environ.get(_STEPS)):
+        check_count(_STEPS, int(text) if text.isdecimal() else text)
+        steps = int(text)
+    chosen = GradientAccumulationPlugin(**vars(plugin)) if plugin else GradientAccumulationPlugin(steps)
+    check_count("gradient_accumulation_steps", chosen.num_steps)
+    return chosen

@@ -1,0 +1,43 @@
+"""`accelerate.local_sgd`."""
+
+import contextlib
+
+import torch
+
+from abreast.compat import operations
+from abreast.compat.accelerator import Accelerator
+from abreast.errors import check_count
+
+
+class LocalSGD:
+    """In this context each process trains alone. Weights are averaged every so many steps, and on leaving."""
+
+    def __init__(
+        self, accelerator: Accelerator, model: torch.nn.Module, local_sgd_steps: int, enabled: bool = True
+    ) -> None:
+        self.enabled = enabled and accelerator.use_distributed
+        if enabled:
+            check_count("local_sgd_steps", local_sgd_steps)
+        self.accelerator, self.model, self.local_sgd_steps = accelerator, model, local_sgd_steps
+        self.num_steps = 0
+        self._training_alone = contextlib.ExitStack()
+
+    def __enter__(self) -> "LocalSGD":
+        if self.enabled:
+            self._training_alone.enter_context(self.accelerator.no_sync(self.model))
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        """After an error the others may be anywhere, so it does not wait for them."""
+        self._training_alone.close()
+        if self.enabled and error is None:
+            self._average()
+
+    def step(self) -> None:
+        self.num_steps += 1
+        if self.enabled and self.num_steps % self.local_sgd_steps == 0:
+            self._average()
+
+    def _average(self) -> None:
+        weights = [parameter.data for parameter in self.model.parameters()]
+        operations.average_in_place(self.accelerator.workers, weights)

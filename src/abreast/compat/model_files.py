@@ -1,0 +1,96 @@
+"""`Accelerator.save_model`: a state dict in the files that Accelerate and transformers read."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from abreast.checkpoint import files
+from abreast.checkpoint.writing import hidden_folder, writing
+from abreast.errors import CheckpointError
+
+Weights = dict[str, torch.Tensor]
+
+_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+
+
+def parse_size(size: int | str) -> int:
+    found = (
+        re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]B)", size.strip().upper()) if isinstance(size, str) else None
+    )
+    number = int(float(found[1]) * _UNITS[found[2]]) if found else size
+    if not isinstance(number, int) or number < 1:
+        raise ValueError(f"max_shard_size={size!r} is no size; use a number of bytes, or text such as '5GB'")
+    return number
+
+
+def check_can_save(state: Mapping[str, object], folder: str | os.PathLike[str]) -> None:
+    if os.path.isfile(folder):
+        raise CheckpointError(f"{folder} is a file; give save_model a folder")
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.is_meta or value.is_sparse:
+            raise CheckpointError(
+                f"save_model cannot write {name}, which is no dense tensor with values; load the model's "
+                "weights first, or use accelerator.save(model.state_dict(), file)"
+            )
+
+
+def save(state: Weights, folder: Path, max_bytes: int, safe: bool) -> None:
+    """All files are written before the first replaces an old one, and the index goes last."""
+    stem, suffix = ("model", ".safetensors") if safe else ("pytorch_model", ".bin")
+    shards = _cut(state, max_bytes, keep_tied=not safe)
+    names = [f"{stem}-{n:05d}-of-{len(shards):05d}{suffix}" for n in range(1, len(shards) + 1)]
+    names = names if len(shards) > 1 else [stem + suffix]
+    with writing(folder, "a model"), hidden_folder(folder) as partial:
+        for name, shard in zip(names, shards, strict=True):
+            if safe:
+                files.write(partial / name, files.TensorFile(shard).chunks())
+            else:
+                torch.save(shard, partial / name)
+                files.sync(partial / name)
+        if len(shards) > 1:
+            places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+            total = sum({_identity(state[key]): state[key].nbytes for key in places}.values())
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            names.append(f"{stem}{suffix}.index.json")
+            files.write(partial / names[-1], [json.dumps(index, indent=2, sort_keys=True).encode()])
+        for name in names:
+            (partial / name).replace(folder / name)
+        earlier = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\{suffix}(\.index\.json)?")
+        for path in folder.iterdir():  # a reader might prefer what an earlier call has left
+            if earlier.fullmatch(path.name) and path.name not in names:
+                path.unlink()
+        files.sync(folder)
+
+
+def _cut(state: Weights, max_bytes: int, keep_tied: bool) -> list[Weights]:
+    """In order. A tensor that is too large has a file to itself, and tied ones stay with their first."""
+    shards: list[Weights] = []
+    current: Weights = {}
+    used = 0
+    homes: dict[object, Weights] = {}
+    for name, tensor in state.items():
+        if (home := homes.get(_identity(tensor))) is not None:
+            if keep_tied:
+                home[name] = tensor
+            continue
+        if tensor.nbytes > max_bytes:
+            shards.append(home := {})
+        else:
+            if used + tensor.nbytes > max_bytes:
+                shards.append(current)
+                current, used = {}, 0
+            home, used = current, used + tensor.nbytes
+        home[name] = tensor
+        homes[_identity(tensor)] = home
+    return [*shards, current] if current or not shards else shards
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    """Equal for tied tensors."""
+    if not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

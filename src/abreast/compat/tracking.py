@@ -1,0 +1,161 @@
+"""`accelerate.tracking`, and the trackers of one `Accelerator`."""
+
+import enum
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from abreast import trackers
+from abreast.compat import environment
+from abreast.compat.options import unsupported
+from abreast.compat.state import PartialState
+from abreast.trackers.base import check_is_mapping
+
+_NAMES = (*trackers.LIBRARIES, "jsonl")
+
+Options = Mapping[str, Mapping[str, Any]]  # by the name of the tracker
+
+
+class LoggerType(enum.StrEnum):
+    ALL = "all"
+    TENSORBOARD = "tensorboard"
+    WANDB = "wandb"
+    MLFLOW = "mlflow"
+
+
+class GeneralTracker:
+    """The base of a script's own tracker, which adds `name`, `requires_logging_directory` and `tracker`.
+
+    As it stands it records nothing, and is what `get_tracker` gives a process that has no trackers.
+    """
+
+    name: str
+    main_process_only = True
+
+    def __init__(self, _blank: bool = False) -> None:
+        missing = [a for a in ("name", "requires_logging_directory", "tracker") if a not in dir(self)]
+        if missing and not _blank:
+            raise NotImplementedError(f"{type(self).__name__} lacks {', '.join(missing)}; define them")
+
+    def start(self) -> None:
+        """`init_trackers` calls it first."""
+
+    def store_init_configuration(self, values: Mapping[str, object]) -> None:
+        """Record the hyperparameters."""
+
+    def log(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
+        """Record the values of one step."""
+
+    def finish(self) -> None:
+        """`end_training` calls it."""
+
+
+def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a tracker's methods: other processes skip them, unless its `main_process_only` is false."""
+
+    @functools.wraps(method)
+    def guarded(self: GeneralTracker, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "main_process_only", False) and not PartialState().is_main_process:
+            return None
+        return method(self, *args, **kwargs)
+
+    return guarded
+
+
+AnyTracker = trackers.Tracker | GeneralTracker
+LogWith = str | GeneralTracker | Sequence[str | GeneralTracker] | None
+
+
+class Tracking:
+    """Making it checks `log_with`, on every process. Only the main process starts trackers."""
+
+    def __init__(self, log_with: LogWith) -> None:
+        given = [] if log_with is None else log_with if isinstance(log_with, (list, tuple)) else [log_with]
+        self.chosen: list[str | GeneralTracker] = []
+        for choice in given:
+            self.chosen += [item for item in _expand(choice) if item not in self.chosen]
+        self.started: list[AnyTracker] = []
+        # These also write metrics.jsonl, but scripts that walk `trackers` expect only those they named.
+        self._adds_jsonl = ("tensorboard" in given or "all" in given) and "jsonl" not in given
+        self._unlisted: list[AnyTracker] = []
+
+    def start(
+        self, project: str, root: str | None, config: Mapping[str, object] | None, options: Options
+    ) -> None:
+        folder = Path(root or "logs", project).expanduser()
+        for choice in self.chosen:
+            tracker = _make(choice, project, folder, options) if isinstance(choice, str) else choice
+            tracker.start()
+            self.started.append(tracker)
+        self._unlisted = [trackers.JsonLinesTracker(folder)] if self._adds_jsonl else []
+        if config:
+            for tracker in (*self.started, *self._unlisted):
+                tracker.store_init_configuration(config)
+
+    def get(self, name: str, unwrap: bool) -> Any:
+        if not self.started:
+            return GeneralTracker(_blank=True)
+        for tracker in self.started:
+            if tracker.name == name:
+                return tracker.tracker if unwrap else tracker  # type: ignore[union-attr]
+        names = ", ".join(repr(tracker.name) for tracker in self.started)
+        raise ValueError(f"there is no tracker {name!r}, only {names}; add it to log_with")
+
+    def log(self, values: Mapping[str, object], step: int | None, options: Options) -> None:
+        check_is_mapping(values)
+        for tracker in (*self._unlisted, *self.started):
+            tracker.log(values, step=step, **options.get(tracker.name, {}))
+
+    def finish(self) -> None:
+        trackers.finish_all(tracker.finish for tracker in self.started)
+
+
+def _expand(choice: object) -> Sequence[str | GeneralTracker]:
+    if isinstance(choice, GeneralTracker):
+        return [choice]
+    if choice == "all":
+        return list(filter(trackers.is_installed, trackers.LIBRARIES))
+    if not isinstance(choice, str) or choice not in _NAMES:
+        names = ", ".join(map(repr, _NAMES))
+        raise unsupported(
+            f"log_with={choice!r}", f"use {names}, or an abreast.compat.tracking.GeneralTracker"
+        )
+    if choice != "jsonl":
+        trackers.check_installed(str(choice))
+    return [str(choice)]
+
+
+def _make(name: str, project: str, folder: Path, all_options: Options) -> trackers.Tracker:
+    options = dict(all_options.get(name, {}))
+    if name == "tensorboard":
+        return trackers.TensorBoardTracker(folder, **options)
+    if name == "wandb":
+        return trackers.WandBTracker(**{"project": project} | options)
+    if name == "mlflow":
+        return _make_mlflow(project, **options)
+    return trackers.JsonLinesTracker(folder, **options)
+
+
+def _make_mlflow(
+    project: str,
+    logging_dir: str | None = None,
+    run_id: str | None = None,
+    tags: Mapping[str, object] | str | None = None,
+    nested_run: bool = False,
+    run_name: str | None = None,
+    description: str | None = None,
+) -> trackers.MLflowTracker:
+    """These are Accelerate's options, and as there, the environment overrides them."""
+    tags = os.environ.get("MLFLOW_TAGS", tags)
+    return trackers.MLflowTracker(
+        experiment=os.environ.get("MLFLOW_EXPERIMENT_NAME", project),
+        artifact_location=logging_dir and os.fspath(logging_dir),
+        run_id=os.environ.get("MLFLOW_RUN_ID", run_id),
+        tags=json.loads(tags) if isinstance(tags, str) else tags,
+        nested=environment.flag("MLFLOW_NESTED_RUN", nested_run),
+        run_name=run_name,
+        description=description,
+    )

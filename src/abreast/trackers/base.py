@@ -1,0 +1,100 @@
+"""What all trackers have in common."""
+
+import abc
+import contextlib
+import importlib.util
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from abreast.errors import warn
+from abreast.nested import map_leaves
+
+
+class Tracker(abc.ABC):
+    """One destination, on the main worker. Making it has no effect: `start` imports and opens things.
+
+    The members have Accelerate's names, since its scripts get these objects from `get_tracker`.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._left_out: set[str] = set()
+
+    @property
+    @abc.abstractmethod
+    def tracker(self) -> object:
+        """The library's own object."""
+
+    @abc.abstractmethod
+    def start(self) -> None: ...
+
+    @abc.abstractmethod
+    def store_init_configuration(self, values: Mapping[str, object]) -> None:
+        """Record the hyperparameters."""
+
+    @abc.abstractmethod
+    def log(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
+        """`options` go to the library's own call."""
+
+    @abc.abstractmethod
+    def finish(self, failed: bool = False) -> None: ...
+
+    def _leave_out(self, name: str, value: object, takes: str) -> None:
+        """It warns once for each name, since another tracker of the same call may take the value."""
+        if name not in self._left_out:
+            self._left_out.add(name)
+            warn(
+                f"the {self.name} tracker leaves out {name!r}, a {type(value).__name__}, since it takes "
+                f"only {takes}; log one of those, or write the value with the library that it is meant for"
+            )
+
+
+def finish_all(finishers: Iterable[Callable[[], None]]) -> None:
+    """An error of one tracker does not keep the others from finishing."""
+    with contextlib.ExitStack() as stack:
+        for finish in finishers:
+            stack.callback(finish)
+
+
+def is_installed(module: str) -> bool:
+    """A folder of that name, such as the `wandb` that W&B leaves beside a script, does not count."""
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.origin is not None
+
+
+def check_installed(library: str) -> None:
+    if not is_installed(library):
+        raise ImportError(
+            f"the tracker {library!r} needs a package that is not installed; run `pip install {library}`, "
+            f"or install Abreast with its extra, `abreast[{library}]`"
+        )
+
+
+def plain(value: object) -> Any:
+    """With its tensors and arrays as numbers and lists."""
+    return map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, value)
+
+
+def fits_json(value: object) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
+
+
+def plain_values(values: Mapping[str, object]) -> dict[str, Any]:
+    """Tensors and arrays as numbers and lists. Raises for what JSON cannot hold."""
+    check_is_mapping(values)
+    result = {str(name): plain(value) for name, value in values.items()}
+    for name, value in result.items():
+        if not fits_json(value):
+            raise TypeError(f"cannot log {name}, a {type(value).__name__}; use numbers, tensors or text")
+    return result
+
+
+def check_is_mapping(values: object) -> None:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"log got a {type(values).__name__}; give it a dict, such as {{'loss': loss}}")

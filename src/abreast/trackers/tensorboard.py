@@ -1,0 +1,59 @@
+"""TensorBoard's event files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from abreast.trackers.base import Tracker, fits_json, plain
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+
+class TensorBoardTracker(Tracker):
+    """`options` go to torch's `SummaryWriter`."""
+
+    name = "tensorboard"
+    writer: "SummaryWriter"
+
+    def __init__(self, folder: Path, **options: Any) -> None:
+        super().__init__()
+        self.logging_dir = str(folder)
+        self._options = options
+
+    @property
+    def tracker(self) -> "SummaryWriter":
+        return self.writer
+
+    def start(self) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(self.logging_dir, **self._options)
+
+    def store_init_configuration(self, values: Mapping[str, object]) -> None:
+        """TensorBoard's table has only numbers and text, so lists and the like go in as text."""
+        simple = (int, float, str, type(None))
+        table = {name: plain(value) for name, value in values.items()}
+        self.writer.add_hparams({k: v if isinstance(v, simple) else str(v) for k, v in table.items()}, {})
+
+    def log(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
+        """A dict of numbers makes one chart with several curves."""
+        for name, given in values.items():
+            value = plain(given)
+            if isinstance(value, (int, float)):
+                self.writer.add_scalar(name, value, step, **options)
+            elif isinstance(value, dict) and all(isinstance(item, (int, float)) for item in value.values()):
+                self.writer.add_scalars(name, {str(k): v for k, v in value.items()}, step, **options)
+            elif fits_json(value):
+                self.writer.add_text(name, str(value), step, **options)
+            else:
+                self._leave_out(name, value, "numbers, tensors and text")
+        self.writer.flush()  # the job may be killed, or end without closing us
+
+    def log_images(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
+        for name, images in values.items():
+            self.writer.add_images(name, images, step, **options)
+        self.writer.flush()
+
+    def finish(self, failed: bool = False) -> None:
+        self.writer.close()

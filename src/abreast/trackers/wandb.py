@@ -1,0 +1,71 @@
+"""Weights & Biases."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from abreast.trackers.base import Tracker
+
+if TYPE_CHECKING:
+    from wandb import Run
+
+
+class WandBTracker(Tracker):
+    """`options` go to `wandb.init`. With `adopt`, a run that the script has started is used and left open."""
+
+    name = "wandb"
+    run: "Run"
+
+    def __init__(self, adopt: bool = False, /, **options: Any) -> None:
+        super().__init__()
+        self._adopt = adopt
+        self._options = options
+        self._is_ours = False
+
+    @property
+    def tracker(self) -> "Run":
+        return self.run
+
+    def start(self) -> None:
+        import wandb
+
+        active = wandb.run if self._adopt else None
+        self._is_ours = active is None
+        try:
+            self.run = wandb.init(**self._options) if active is None else active
+        except wandb.Error as error:
+            error.add_note(
+                "abreast: W&B could not start a run; check `wandb login` and the options, or set "
+                "WANDB_MODE=offline to keep the run on this machine"
+            )
+            raise
+
+    def store_init_configuration(self, values: Mapping[str, object]) -> None:
+        self.run.config.update(dict(values), allow_val_change=True)
+
+    def log(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
+        self.run.log(dict(values), step=step, **options)
+
+    def log_images(
+        self, values: Mapping[str, Iterable[object]], step: int | None = None, **options: Any
+    ) -> None:
+        import wandb
+
+        self.log({name: list(map(wandb.Image, images)) for name, images in values.items()}, step, **options)
+
+    def log_table(
+        self,
+        table_name: str,
+        columns: Sequence[str] | None = None,
+        data: Sequence[Sequence[object]] | None = None,
+        dataframe: object = None,
+        step: int | None = None,
+        **options: Any,
+    ) -> None:
+        import wandb
+
+        self.log({table_name: wandb.Table(columns=columns, data=data, dataframe=dataframe)}, step, **options)
+
+    def finish(self, failed: bool = False) -> None:
+        if self._is_ours:
+            self._is_ours = False
+            self.run.finish(exit_code=int(failed))
