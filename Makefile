@@ -14,7 +14,7 @@ test: lint
 test-all: lint test-strict
 	$(PYTEST)
 
-STRICT := exactness batch_norm join sharded gradients precision compression resume reshard sequence_models sequence_masks metrics compat chunks bitwise coupled shard_parameters
+STRICT := exactness batch_norm join sharded gradients precision compression resume reshard sequence_models sequence_masks metrics compat compat_names chunks bitwise coupled shard_parameters
 
 test-strict: .venv/.developing
 	$(PYTEST) --backend strict -m "not slow" $(STRICT:%=tests/test_%.py)

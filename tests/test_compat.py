@@ -30,6 +30,8 @@ from torch.utils.data import DataLoader
 from abreast import compat
 from abreast.compat import Accelerator, DDPCommunicationHookType, DistributedType
 
+THREE = pytest.param(3, marks=pytest.mark.slow)
+
 
 def on_cpu():
     return device().type == "cpu"

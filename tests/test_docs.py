@@ -85,6 +85,10 @@ def as_under_accelerate(names):
     assert_close(snapshot(names["model"]), snapshot(model))
 
 
+def saves_through_the_hook(names):
+    assert_close(names["load_file"]("checkpoint-1/own.safetensors"), snapshot(mlp()), 0)
+
+
 def scores_every_sample_once(names):
     model, _, _, loader = given().values()
     assert names["correct"].tolist() == torch.cat([model(x).argmax(1) == y for x, y in loader]).tolist()
@@ -135,6 +139,7 @@ CHECKS = {
     "README-2": plain(),
     "README-3": imports_ours,
     "accelerate-0": as_under_accelerate,
+    "accelerate-1": saves_through_the_hook,
     "checkpoints-0": plain(3),
     "chunks-0": plain(),
     "chunks-1": plain(loss=contrastive),

@@ -19,6 +19,7 @@ from abreast import _torch, supervision
 from abreast.comm import Call, Op
 from abreast.compat import environment, model_files, operations
 from abreast.compat.accumulation import Accumulation, GradientState
+from abreast.compat.joining import joined
 from abreast.compat.loaders import PreparedLoader, skip_first_batches
 from abreast.compat.options import (
     AutocastKwargs,
@@ -43,8 +44,6 @@ from abreast.nested import map_tensors
 from abreast.optim.clip import clip_grad_norm_
 from abreast.optim.prepared import move_state
 from abreast.stateful import Stateful
-from abreast.step.ddp import DdpJoinable
-from abreast.step.join import Join
 
 _DEFAULTS_OF_OTHERS = (("dynamo_backend", "no"), ("rng_types", ["generator"]))  # arguments that we lack
 
@@ -357,36 +356,8 @@ class Accelerator(Process):
             warnings.warn(message, stacklevel=3)
             yield
             return
-        shards = [
-            loader.shard for loader in self._prepared.loaders if loader.shard and even_batches is not None
-        ]
-        if even_batches is not None and any(loader.shard is None for loader in self._prepared.loaders):
-            message = (
-                "Overriding even_batches is only supported for map-style datasets; iterable ones keep theirs"
-            )
-            warnings.warn(message, stacklevel=3)
-        prepared = self._prepared
-        for model in joinables:
-            if isinstance(model, torch.nn.Module) and not any(
-                model in (m, self.unwrap_model(m)) for m in self._prepared.models
-            ):
-                raise ValueError(
-                    f"this {type(model).__name__} was not prepared by this accelerator; prepare it first"
-                )
-        with contextlib.ExitStack() as stack:
-            for shard in shards:
-                stack.callback(setattr, shard, "even_batches", shard.even_batches)
-                shard.even_batches = bool(even_batches)
-            joinable = DdpJoinable(
-                [replica.controller for replica in prepared.replicas()],
-                divide_by_initial_world_size=True,
-                schedulers=[scheduler.scheduler for scheduler in prepared.schedulers] or None,
-                optimizer_wrappers=prepared.optimizers,
-                others=[] if self.scaler is None else [self.scaler],
-            )
-            self._iteration.join = Join(self.workers, joinable)
-            with self._iteration.join.context():
-                yield
+        with joined(self._training(), joinables, even_batches):
+            yield
 
     skip_first_batches = staticmethod(skip_first_batches)
 
@@ -487,10 +458,12 @@ class Accelerator(Process):
             return self.prepare_scheduler(item)
         return item
 
+    def _training(self) -> Training:
+        return Training(self.workers, self._prepared, self._accumulation, self.scaler)
+
     def _saver(self) -> Saver:
-        training = Training(self.workers, self._prepared, self._accumulation, self.scaler)
         hooks = list(self._save_hooks.values()), list(self._load_hooks.values())
-        return Saver(training, self.project_configuration, *hooks)
+        return Saver(self._training(), self.project_configuration, *hooks)
 
 
 def _register(hooks: collections.OrderedDict[int, Any], hook: object) -> RemovableHandle:

@@ -128,10 +128,9 @@ class Saver:
             ]
             number, input_dir = whole[-1] if whole else (-1, self._automatic_root())
             project.iteration = number + 1
-        if list(Path(input_dir).glob("random_states_*.pkl")) and not folder.newest_first(Path(input_dir)):
-            raise CheckpointError(
-                f"{input_dir} was written by Accelerate, as pickles; load its model.safetensors by hand"
-            )
+        with workers.fail_together(Call(Op.LOAD_STATE, "looking at the folder")):
+            if workers.rank == 0:
+                _check_is_our_state(Path(input_dir).expanduser())
         loading = LoadedState(self.training, Path(input_dir).expanduser(), self.load_hooks, strict)
         Store(workers, Overwriting()).load(loading, input_dir, missing_ok=False)
         if workers.rank:
@@ -147,6 +146,19 @@ class Saver:
         paths = self._automatic_root().glob("checkpoint_*")
         return sorted(
             (int(m[1]), path) for path in paths if (m := re.fullmatch(r"checkpoint_(\d+)", path.name))
+        )
+
+
+def _check_is_our_state(root: Path) -> None:
+    if _checkpoints_in(root):
+        return
+    if any(root.glob("random_states_*.pkl")):
+        raise CheckpointError(
+            f"{root} was written by Accelerate, as pickles; load its model.safetensors by hand"
+        )
+    if any(root.glob("process-*")):
+        raise CheckpointError(
+            f"the main process did not finish saving into {root}; delete that folder, and load an earlier one"
         )
 
 

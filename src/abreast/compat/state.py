@@ -159,10 +159,13 @@ class AcceleratorState(Process):
     Each accelerator has its own, so that `distributed_type` may be assigned without touching the others.
     """
 
+    __slots__ = ("workers",)  # not shared, so that an accelerator that is dropped lets go of its sockets
+
     _newest: ClassVar[dict[str, Any] | None] = None
     deepspeed_plugin = None
     fsdp_plugin = None
     initialized = True
+    _partial: PartialState
     distributed_type: DistributedType
     mixed_precision: str
 
@@ -172,6 +175,7 @@ class AcceleratorState(Process):
                 "there is no AcceleratorState yet; make an Accelerator first, or use PartialState"
             )
         self.__dict__ = self._newest
+        self.workers = self._partial.workers
         if mixed_precision not in (None, self.mixed_precision) or (cpu and self.device.type != "cpu"):
             raise ValueError(
                 "an AcceleratorState cannot be changed; give those arguments to a new Accelerator"

@@ -78,6 +78,7 @@ class Tracking:
         for choice in given:
             self.chosen += [item for item in _expand(choice) if item not in self.chosen]
         self.started: list[AnyTracker] = []
+        self._unfinished: list[AnyTracker] = []
         # These also write metrics.jsonl, but scripts that walk `trackers` expect only those they named.
         self._adds_jsonl = ("tensorboard" in given or "all" in given) and "jsonl" not in given
         self._unlisted: list[AnyTracker] = []
@@ -85,11 +86,15 @@ class Tracking:
     def start(
         self, project: str, root: str | None, config: Mapping[str, object] | None, options: Options
     ) -> None:
+        """It replaces the trackers of an earlier call."""
+        self.finish()
+        self.started.clear()
         folder = Path(root or "logs", project).expanduser()
         for choice in self.chosen:
             tracker = _make(choice, project, folder, options) if isinstance(choice, str) else choice
             tracker.start()
             self.started.append(tracker)
+            self._unfinished.append(tracker)
         self._unlisted = [trackers.JsonLinesTracker(folder)] if self._adds_jsonl else []
         if config:
             for tracker in (*self.started, *self._unlisted):
@@ -110,7 +115,8 @@ class Tracking:
             tracker.log(values, step=step, **options.get(tracker.name, {}))
 
     def finish(self) -> None:
-        trackers.finish_all(tracker.finish for tracker in self.started)
+        unfinished, self._unfinished = self._unfinished, []
+        trackers.finish_all(tracker.finish for tracker in unfinished)
 
 
 def _expand(choice: object) -> Sequence[str | GeneralTracker]:
