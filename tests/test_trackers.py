@@ -112,8 +112,10 @@ def test_a_folder_of_wandb_runs_is_not_taken_for_the_library(tmp_path, monkeypat
 def test_tensorboard_has_the_values_before_the_run_closes(tmp_path):
     with abreast.Run(trackers="tensorboard", log_dir=tmp_path / "logs") as run:
         assert not (tmp_path / "logs").exists()
-        run.log({"loss": 2})
-        assert tensorboard_events(tmp_path) == {("logs", "loss"): [(0, 2)]}
+        run.log({f"loss {number}": number for number in range(8)})
+        (file,) = tmp_path.glob("logs/events.out.*")
+        assert b"loss 7" in file.read_bytes()
+        assert tensorboard_events(tmp_path)["logs", "loss 7"] == [(0, 7)]
 
 
 def test_functions_get_a_copy_each(tmp_path):
