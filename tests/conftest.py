@@ -1,6 +1,10 @@
+import os
+
 import pool
 import pytest
 from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=300, database=None)
 settings.load_profile("quick")

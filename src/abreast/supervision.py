@@ -23,6 +23,14 @@ class Supervisor:
     def choose_checkpoints(self, store: Store) -> Checkpoints:
         return store
 
+    def keeps_checkpoints(self) -> bool:
+        """Whether a Trainer may write and read its files."""
+        return True
+
+    def choose_num_workers(self, actual: int) -> int:
+        """For a default that depends on it, as the Trainer's global batch does."""
+        return actual
+
     def admit_accelerator(self) -> None:
         """Raise to refuse a script that uses `abreast.compat`."""
 

@@ -1,6 +1,6 @@
 """The workers of `abreast verify`: they run the user's script, and record its first updates.
 
-Usage: recorder FOLDER UPDATES KEEP_DROPOUT SCRIPT [ARGS]. The run on one worker comes first.
+Usage: recorder FOLDER WORKERS UPDATES KEEP_DROPOUT SCRIPT [ARGS]. The run on one worker comes first.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ from abreast.step.weights import Weighing
 class Recorder(supervision.Supervisor):
     """Takes charge of every run of the script. It also stands in for their checkpoints, and has none."""
 
-    def __init__(self, folder: Path, num_updates: int, keep_dropout: bool) -> None:
+    def __init__(self, folder: Path, num_workers: int, num_updates: int, keep_dropout: bool) -> None:
         self.is_reference = os.environ["WORLD_SIZE"] == "1"
         self.facts: set[str] = set()
         self.reduced_precision = False
@@ -44,6 +44,7 @@ class Recorder(supervision.Supervisor):
         self.bitwise = False  # of the latest run
         self.num_updates = num_updates
         self.num_steps = 0
+        self._num_workers = num_workers  # of the run that is compared with one worker's
         self._reference = folder / "1"
         self._folder = folder / os.environ["WORLD_SIZE"]
         self._folder.mkdir(exist_ok=True)
@@ -72,6 +73,14 @@ class Recorder(supervision.Supervisor):
 
     def choose_checkpoints(self, store: Store) -> Checkpoints:
         return self
+
+    def keeps_checkpoints(self) -> bool:
+        self.facts.add("checkpoints")
+        return False
+
+    def choose_num_workers(self, actual: int) -> int:
+        self.facts.add("trainer")
+        return self._num_workers
 
     def admit_accelerator(self) -> None:
         raise AbreastError(
@@ -186,9 +195,9 @@ def _digest(tensor: torch.Tensor) -> bytes:
 
 
 if __name__ == "__main__":
-    supervision.install(Recorder(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "True"))
+    supervision.install(Recorder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "True"))
     wrap(torch, "save", _keep_existing)
     wrap(safetensors.torch, "save_file", _keep_existing)
-    sys.argv = sys.argv[4:]
+    sys.argv = sys.argv[5:]
     sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")

@@ -54,7 +54,8 @@ def main(argv: Sequence[str]) -> int:
 def _record(args: argparse.Namespace, folder: Path) -> bool:
     print(f"Running {args.script} on {folder.name} worker(s)", flush=True)
     command = [sys.executable, "-m", "abreast", "launch", "-n", folder.name, *["--cpu"] * args.cpu]
-    command += ["-m", "abreast.cli.recorder", str(folder.parent), str(args.updates), str(not args.no_dropout)]
+    command += ["-m", "abreast.cli.recorder", str(folder.parent), str(args.num_workers)]
+    command += [str(args.updates), str(not args.no_dropout)]
     result = subprocess.run(
         [*command, args.script, *args.args],
         stdout=subprocess.PIPE,
@@ -65,7 +66,7 @@ def _record(args: argparse.Namespace, folder: Path) -> bool:
         print(result.stdout.decode(errors="replace")[-6000:])
         print(f"FAILED: the script did not run on {folder.name} worker(s); its output is above")
     elif not (folder / "0.pt").exists():
-        print("FAILED: the script made no update; its optimizer must go through abreast.Run.prepare")
+        print("FAILED: the script made no update; its optimizer must go through abreast.Run.prepare, or abreast.hf")
     return not result.returncode and (folder / "0.pt").exists()
 
 
@@ -75,6 +76,8 @@ def _notes(facts: set[str], switched_off: bool) -> list[str]:
         notes = [f"Dropout: {'switched off' if switched_off else 'left on'} in both runs."]
     if "compression" in facts:
         notes.append("Compression: switched off in both runs, since it is lossy.")
+    if "trainer" in facts:
+        notes.append("Trainer: unless global_batch_size is given, both runs have that of the larger one.")
     if "checkpoints" in facts:
         notes.append("Checkpoints: none was read or written; both runs started afresh.")
     return notes

@@ -26,6 +26,7 @@ class Op(enum.IntEnum):
     MEAN = enum.auto()
     CHUNKS = enum.auto()
     COUPLED = enum.auto()
+    TRAINER = enum.auto()
 
     HEADER = enum.auto()  # of a reduction
     TOTAL_WEIGHT = enum.auto()  # asked for ahead of a reduction
@@ -67,6 +68,7 @@ _TITLES = {
     Op.LOADER: "a loader",
     Op.CHUNKS: "the end of a loop over chunks",
     Op.COUPLED: "backward_coupled",
+    Op.TRAINER: "the Trainer",
     Op.TOTAL_WEIGHT: "backward (weights)",
     Op.BATCH_NORM: "BatchNorm",
     Op.OPTIMIZER_STEP: "optimizer.step",

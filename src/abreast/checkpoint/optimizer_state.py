@@ -1,0 +1,45 @@
+"""What a Trainer's checkpoint has in our format: the state that the stock Trainer's files cannot hold."""
+
+from abreast.checkpoint import compressors, models, optimizers
+from abreast.checkpoint.checks import explained
+from abreast.checkpoint.snapshot import State
+from abreast.comm import WorkerGroup
+from abreast.registry import Registry, items
+from abreast.step.controller import StepController
+
+
+class OptimizerState:
+    """Of the latest optimizer, since a Trainer has one at a time. Keys mean what they do in a run's."""
+
+    continues_the_run = False
+
+    def __init__(
+        self, workers: WorkerGroup, registry: Registry, controller: StepController, with_optimizers: bool
+    ) -> None:
+        self._workers = workers
+        self._table = registry.parameters
+        self._controller = controller
+        self._optimizers = items(registry.optimizers)[-1:] if with_optimizers else []
+        self.is_sharded = models.is_sharded(registry)
+
+    def collect(self) -> tuple[list[State], State]:
+        controller = self._controller
+        return [], {
+            "step": controller.progress.updates,
+            "optimizers": [optimizers.collect(own, self._table, self._workers) for own in self._optimizers],
+            "compressor": compressors.collect(controller.sync.compressor, self._workers),
+            "loss_scale": controller.loss_scale and controller.loss_scale.state_dict(),
+        }
+
+    def check(self, saved: State) -> None:
+        with explained():
+            for own, old in zip(self._optimizers, saved["optimizers"], strict=False):
+                optimizers.check(own, self._table, old)
+
+    def restore(self, saved: State) -> None:
+        controller = self._controller
+        for own, old in zip(self._optimizers, saved["optimizers"], strict=False):
+            optimizers.restore(own, self._table, old, self._workers.rank)
+        compressors.restore(controller.sync.compressor, saved["compressor"], self._workers)
+        if controller.loss_scale and saved["loss_scale"]:
+            controller.loss_scale.load_state_dict(saved["loss_scale"])

@@ -1,0 +1,162 @@
+"""The Accelerator that a Trainer and its subclasses call. It keeps Accelerate's precision and compiling."""
+
+import contextlib
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.data_loader import SeedableRandomSampler
+from torch.utils.data import RandomSampler
+
+from abreast.errors import warn
+from abreast.hf.dealing import DealtLoader
+from abreast.hf.trainer_run import TrainerRun
+from abreast.nested import leaves, map_leaves, map_tensors
+
+
+class Scope(enum.Enum):
+    """What the code that calls the accelerator is working on, which decides what a gather means."""
+
+    SCRIPT = enum.auto()  # no batch: every worker gives a value, as under Accelerate
+    BATCH = enum.auto()  # a batch of this worker's own
+    FILLER = enum.auto()  # one whose values are dropped
+    ALONE = enum.auto()  # what one process would have, so there is nothing to gather
+
+
+class Accelerator(accelerate.Accelerator):
+    def __init__(self, run: TrainerRun, seed: int, **options: Any) -> None:
+        self.run = run
+        self.scope = Scope.SCRIPT
+        self.is_in_loss = False
+        self.is_filler = False  # of the micro-batch that is being trained on
+        self.num_backwards = 0
+        self.rows_of_last_batch: int | None = None  # in an evaluation, if it is a short one
+        self._seed = seed
+        self._has_warned = False
+        super().__init__(**options)
+
+    @property
+    def num_processes(self) -> int:
+        """A loss must not be scaled by the number of workers, since their gradients are summed."""
+        return 1 if self.is_in_loss else self.run.world_size
+
+    @contextlib.contextmanager
+    def working_on(self, scope: Scope, *, in_loss: bool | None = None) -> Iterator[None]:
+        before = (self.scope, self.is_in_loss)
+        self.scope, self.is_in_loss = scope, self.is_in_loss if in_loss is None else in_loss
+        try:
+            yield
+        finally:
+            self.scope, self.is_in_loss = before
+
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> torch.nn.Module:
+        if not evaluation_mode:
+            return self.run.prepare(super().prepare_model(model, False, evaluation_mode=True))  # type: ignore[no-any-return]
+        model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        self.run.align(model)
+        return model
+
+    def prepare_optimizer(
+        self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None
+    ) -> torch.optim.Optimizer:
+        """Accelerate would place its state through `state_dict`, which a sharded one refuses."""
+        inner = optimizer
+        while isinstance(inner, accelerate.optimizer.AcceleratedOptimizer):
+            inner = inner.optimizer
+        self.run.prepare(inner)
+        return super().prepare_optimizer(optimizer, device_placement=False)  # type: ignore[no-any-return]
+
+    def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None) -> DealtLoader:
+        """It shuffles as under Accelerate, where the order follows the seed and the epoch alone."""
+        batches = getattr(data_loader, "batch_sampler", None) or getattr(data_loader, "sampler", None)
+        sampler = getattr(batches, "sampler", None)
+        if isinstance(sampler, RandomSampler) and self.use_seedable_sampler:
+            batches.sampler = SeedableRandomSampler(  # type: ignore[union-attr]
+                sampler.data_source,
+                sampler.replacement,
+                sampler.num_samples,
+                sampler.generator,
+                data_seed=self.dataloader_config.data_seed,
+            )
+        return self.deal(data_loader)
+
+    def deal(self, loader: Iterable[Any]) -> DealtLoader:
+        if isinstance(loader, DealtLoader):
+            return loader
+        outer = [self.scope]
+
+        def note_batch(is_filler: bool | None) -> None:
+            if self.scope in (Scope.SCRIPT, Scope.ALONE):
+                outer[0] = self.scope
+            self.scope = {None: outer[0], False: Scope.BATCH, True: Scope.FILLER}[is_filler]
+
+        return DealtLoader(loader, self.run, self._seed, note_batch)
+
+    def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        """The Trainer counts all workers' micro-batches, so only `Updates` knows which is this one's last."""
+        return contextlib.nullcontext()
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        """The loss is already divided as one process would divide it, so the gradients only add up."""
+        self.num_backwards += 1
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        self.run.backward(scaled, 0 if self.is_filler else 1, batch=(), reduction="sum", **options)
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
+    ) -> torch.Tensor:
+        self.unscale_gradients()
+        return self.run.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def wait_for_everyone(self) -> None:
+        self.run.barrier()
+
+    def pad_across_processes(self, tensor: Any, *args: Any, **options: Any) -> Any:
+        return tensor if self.scope is Scope.ALONE else super().pad_across_processes(tensor, *args, **options)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        if self.scope is Scope.SCRIPT:
+            return super().reduce(tensor, reduction, scale)
+        rows = self.gather(map_tensors(lambda own: own[None], tensor))
+        totals = map_tensors(lambda own: own.sum(0) / len(own) if reduction == "mean" else own.sum(0), rows)
+        return totals if scale == 1 else map_tensors(lambda own: own * scale, totals)
+
+    def gather(self, tensor: Any) -> Any:
+        if self.scope is Scope.SCRIPT:
+            return super().gather(tensor)
+        if self.scope is Scope.ALONE or self.run.data_size == 1:
+            return tensor
+        columns = zip(*map(leaves, self._from_real_batches(tensor)), strict=True)
+        return map_leaves(lambda _: torch.cat([torch.atleast_1d(own) for own in next(columns)]), tensor)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if self.scope is Scope.SCRIPT:
+            return super().gather_for_metrics(input_data, use_gather_object)
+        as_objects = use_gather_object or not all(map(torch.is_tensor, leaves(input_data)))
+        if self.scope is Scope.ALONE or self.run.data_size == 1:
+            return _first_rows(input_data, self.rows_of_last_batch, as_objects)
+        if as_objects:
+            return [item for own in self._from_real_batches(input_data) for item in own]
+        return self.gather(input_data)
+
+    def _from_real_batches(self, value: Any) -> list[Any]:
+        if self.is_in_loss and not self._has_warned:
+            self._has_warned = True
+            warn(
+                "a gather inside the Trainer's step joins the micro-batches that the workers have at that "
+                "moment. Totals come out as in one process, but a loss or a mean that is made from it does "
+                "not; make those from the micro-batch alone"
+            )
+        own = [] if self.scope is Scope.FILLER else [map_tensors(torch.Tensor.detach, value)]
+        return [value for others in self.run.exchange("gather", own) for value in others]
+
+
+def _first_rows(value: Any, count: int | None, as_objects: bool) -> Any:
+    """The Trainer repeats a batch's loss as if the batch were full, and relies on this cut."""
+    if count is None:
+        return value
+    return value[:count] if as_objects else map_tensors(lambda own: own[:count] if own.ndim else own, value)

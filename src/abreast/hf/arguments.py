@@ -1,0 +1,136 @@
+"""The Trainer's arguments: joining the workers before them, and refusing what cannot be honoured."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+from accelerate.utils import parse_flag_from_env
+from transformers import TrainingArguments
+
+from abreast.errors import check_count, warn
+from abreast.schedulers import scheduler_environment
+from abreast.world import choose_device, join_world
+
+TRIED_VERSION = "5.27"
+_DROP_LAST_AS_GIVEN = "_abreast_drop_last_as_given"
+
+_SHARD = 'leave it out, and pass run_options={"shard_parameters": True} or {"shard_optimizer": True}'
+_REFUSED = {
+    "deepspeed": _SHARD,
+    "fsdp": _SHARD,
+    "parallelism_config": 'leave it out, and pass run_options={"tensor_parallel": N} to split layers',
+    "auto_find_batch_size": "set per_device_train_batch_size, which one worker cannot change alone",
+    "save_on_each_node": "leave it out, and give output_dir a folder that all machines share",
+    "enable_jit_checkpoint": "have a callback set control.should_save when trainer.run.should_stop is true",
+}
+_WITHOUT_EFFECT = ("ddp_bucket_cap_mb", "ddp_static_graph", "ddp_broadcast_buffers")
+_REFUSED_RUN_OPTIONS = {
+    "seed": "use TrainingArguments(seed=...)",
+    "device": "use TrainingArguments(use_cpu=...)",
+    "sync_batch_norm": "BatchNorm sees one micro-batch, as in one process; leave it out",
+    "bitwise": "it needs a loop of your own, over loader.steps(chunk_size=...)",
+    "sequence_parallel": "it needs a loop of your own, with run.split_sequence",
+    **dict.fromkeys(("log_dir", "tensorboard", "trackers"), "use TrainingArguments(report_to=...)"),
+}
+
+
+def watch_training_arguments() -> None:
+    """Arguments are made before any Trainer, and they already start a process group and depend on it.
+
+    Left alone, they would take each CPU worker for a job of its own, and know nothing of `srun`. And
+    sentence-transformers would overwrite `dataloader_drop_last`, with no trace of what the script had said.
+    """
+    original = TrainingArguments.__post_init__
+
+    @functools.wraps(original)
+    def post_init(args: TrainingArguments) -> None:
+        setattr(args, _DROP_LAST_AS_GIVEN, args.dataloader_drop_last)
+        _join_workers(args)
+        original(args)
+
+    TrainingArguments.__post_init__ = post_init
+
+
+def _join_workers(args: TrainingArguments) -> None:
+    on_cpu = args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")
+    wanted = "cpu" if on_cpu else os.environ.get("ABREAST_DEVICE")
+    is_launched = "WORLD_SIZE" in os.environ or bool(scheduler_environment(os.environ))
+    if (is_launched or wanted) and choose_device(wanted, 0).type == "cpu":
+        args.use_cpu = True
+    if is_launched and args.ddp_backend is None:
+        world = join_world(wanted, args.ddp_timeout)
+        os.environ.setdefault("LOCAL_RANK", str(world.local_rank))
+
+
+def check_version() -> None:
+    if not transformers.__version__.startswith(f"{TRIED_VERSION}."):
+        warn(
+            f"abreast.hf has been run with transformers {TRIED_VERSION}, and this is "
+            f'{transformers.__version__}; install "transformers=={TRIED_VERSION}.*", or check your script '
+            "with abreast verify"
+        )
+
+
+def check(args: TrainingArguments, run_options: Mapping[str, Any]) -> None:
+    for name, cure in _REFUSED.items():
+        if getattr(args, name, None):
+            raise ValueError(f"abreast.hf cannot honour {name}; {cure}")
+    for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP"):
+        if parse_flag_from_env(name):
+            raise ValueError(f"abreast.hf cannot honour the variable {name}; {_SHARD}")
+    for name, cure in _REFUSED_RUN_OPTIONS.items():
+        if name in run_options:
+            raise ValueError(f"the Trainer's run_options cannot have {name}; {cure}")
+    if args.train_sampling_strategy == "batch_rebalance":
+        raise ValueError(
+            'abreast.hf cannot honour train_sampling_strategy="batch_rebalance", whose batches depend on the '
+            'number of workers; use "group_by_length"'
+        )
+    if "lomo" in args.optim.value or "layerwise" in args.optim.value:
+        raise ValueError(
+            f'abreast.hf cannot honour optim="{args.optim.value}", which steps during backward, before the '
+            "workers' gradients are summed; choose another optimizer"
+        )
+    if args.fp16 and (run_options.get("shard_parameters") or run_options.get("tensor_parallel", 1) != 1):
+        raise ValueError("fp16=True does not go with shard_parameters or tensor_parallel; use bf16=True")
+    for name in _WITHOUT_EFFECT:
+        if getattr(args, name, None) is not None:
+            warn(f"{name} has no effect, since abreast.hf does not use DDP; leave it out")
+
+
+def check_class(kind: type) -> None:
+    """TRL's trainers that generate have a loader of their own, which repeats prompts across the workers."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("trl.") and {"get_train_dataloader", "train"} & vars(base).keys():
+            raise TypeError(
+                f"abreast.hf cannot run {base.__name__}, which shares out its generations among the workers "
+                "itself; use it without TrainerMixin"
+            )
+
+
+def restore_drop_last(args: TrainingArguments) -> None:
+    """sentence-transformers drops the last batch as soon as there are several workers."""
+    is_theirs = any(base.__module__.startswith("sentence_transformers.") for base in type(args).__mro__)
+    if not is_theirs or args.world_size == 1 or not args.dataloader_drop_last:
+        return
+    if hasattr(args, _DROP_LAST_AS_GIVEN):
+        args.dataloader_drop_last = getattr(args, _DROP_LAST_AS_GIVEN)
+    else:
+        warn(
+            "sentence-transformers may have set dataloader_drop_last, which one process would not have; "
+            "import abreast.hf before making the training arguments"
+        )
+
+
+def accumulation_for(global_batch_size: int, micro_batch_size: int) -> int:
+    check_count("global_batch_size", global_batch_size)
+    count, rest = divmod(global_batch_size, micro_batch_size)
+    if rest:
+        raise ValueError(
+            f"the global batch of {global_batch_size} is no multiple of per_device_train_batch_size="
+            f"{micro_batch_size}; change one of them, for example global_batch_size to "
+            f"{(count + 1) * micro_batch_size}"
+        )
+    return count

@@ -1,0 +1,28 @@
+"""Running the Trainer's code on one batch of this worker's, as one process would run it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from abreast import rng
+from abreast.hf import libraries
+from abreast.hf.accelerator import Scope
+from abreast.hf.libraries import Counts
+
+
+@contextlib.contextmanager
+def on_one_batch(trainer: Any, seed: int, is_filler: bool) -> Iterator[Counts]:
+    """The batch has random numbers of its own, and what libraries count of it goes to the result."""
+    accelerator = trainer.accelerator
+    outer = rng.get_state(accelerator.device)
+    rng.seed_all(seed, accelerator.device)
+    accelerator.is_filler = is_filler
+    try:
+        with (
+            accelerator.working_on(Scope.FILLER if is_filler else Scope.BATCH, in_loss=True),
+            libraries.taking_counts(trainer, trainer.has_trl_loss) as counts,
+        ):
+            yield counts
+    finally:
+        accelerator.is_filler = False
+        rng.set_state(outer, accelerator.device)

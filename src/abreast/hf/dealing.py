@@ -1,0 +1,231 @@
+"""Dealing the batches that one process would have to the workers, some at a time.
+
+Every worker goes through the whole order, or the whole stream, and collates only its own batches.
+"""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import data
+
+from abreast import parts, rng
+from abreast.comm import Call, Op
+from abreast.data.agreement import check_same_data
+from abreast.data.seeds import Draws, draw_seed
+from abreast.data.source import set_dataset_epoch, unchanged
+from abreast.data.turn import mark_of
+from abreast.errors import MismatchError
+from abreast.hf.trainer_run import TrainerRun
+from abreast.nested import copy_containers, to_device
+
+_MARKED_HANDS = 4  # in which the workers compare what they have read
+_WORKER_OPTIONS = (
+    "num_workers",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+    "timeout",
+)
+
+
+class Hand(NamedTuple):
+    """One worker's part of some batches that are dealt together. All workers' have the same length."""
+
+    batches: list[Any]  # its own, and then fillers
+    seeds: list[int]  # for each of those
+    num_real: int
+    num_dealt: int  # to all workers
+    mark: int  # of the first of all
+    is_last: bool
+    epoch: int
+
+
+class Start(NamedTuple):
+    """The generators on which the order of a pass depends."""
+
+    global_ones: rng.State
+    own: list[Any]
+
+
+class DealtLoader:
+    """Iterating it gives this worker every N-th batch, and a filler if the last ones do not go round."""
+
+    def __init__(
+        self, original: Iterable[Any], run: TrainerRun, seed: int, note_batch: Callable[[bool | None], None]
+    ) -> None:
+        """`note_batch` hears whether each batch that is yielded is a filler, and None after the last."""
+        self.original = original
+        self.epoch = 0
+        self._run, self._seed, self._note_batch = run, seed, note_batch
+        self._source = source = run.open_source(original)
+        if not source.shared and run.data_size > 1:
+            raise ValueError(
+                "the Trainer's data is already split by worker, and so depends on their number; leave out "
+                "the DistributedSampler or split_dataset_by_node, and it is dealt for you"
+            )
+        self._is_stream = isinstance(source.dataset, data.IterableDataset)
+        self._load = _Load(source.loader, self._is_stream)
+        self._jobs = _Jobs()
+        self._inner = self._make_inner()
+        self._num_passes = 0
+        self._was_checked = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original":  # as in a copy that is still being made
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __len__(self) -> int:
+        return -(-self.num_batches() // self._run.data_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for hand in self.hands(self._run.data_size, self._own_start()):
+                self._note_batch(not hand.num_real)
+                yield hand.batches[0]
+        finally:
+            self._note_batch(None)
+
+    def num_batches(self) -> int:
+        """Of all workers. It raises `TypeError` for a stream with no length."""
+        return len(self.original)  # type: ignore[arg-type]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def agree_on_start(self) -> Start:
+        """Worker 0's counts. Every worker calls it."""
+        if not self._was_checked:
+            check_same_data(self._source)
+            self._was_checked = True
+        return self._run.workers.all_gather_object(Call(Op.TRAINER, "a new pass"), self._own_start())[0]
+
+    def hands(self, size: int, start: Start, skip: int = 0, trains: bool = False) -> Iterator[Hand]:
+        """One pass, `size` batches at a time. A batch for training has a seed that a resume repeats."""
+        epoch = self.epoch
+        self._source.set_generator_states(start.own)
+        self._source.set_epoch(epoch)
+        variant = ("epoch", epoch) if trains else zlib.crc32(start.global_ones["torch"].numpy().data)
+        jobs = self._deal(self._read(size, start, skip), rng.derive(self._seed, variant), skip, epoch)
+        if self._is_stream or self._inner is None:
+            hands: Iterable[Hand] = map(self._load.__getitem__, jobs)
+        else:
+            self._jobs.current = jobs
+            hands = self._inner
+        for hand in hands:
+            yield hand._replace(batches=to_device(hand.batches, self._run.device))
+        self.epoch = epoch + 1
+
+    def _own_start(self) -> Start:
+        return Start(rng.get_state(), self._source.generator_states())
+
+    def _read(self, size: int, start: Start, skip: int) -> Iterator[tuple[list[Any], bool]]:
+        """The indices or samples of so many batches, and whether they are the last.
+
+        The order draws from generators of its own, and moves the global ones as a DataLoader would.
+        """
+        draws = Draws(0, start.global_ones)
+        generators = draws.order_generators(0)
+        with generators:
+            remaining = itertools.islice(self._open(), skip, None)
+            group = list(itertools.islice(remaining, size))
+        draws.note_first_batch()
+        assert draws.after_first_batch is not None
+        rng.set_state(draws.after_first_batch)
+        while group:
+            with generators:
+                following = list(itertools.islice(remaining, size))
+            if not following:
+                rng.set_state(rng.get_state() | draws.drawn_since_first_batch())
+            yield group, not following
+            group = following
+
+    def _open(self) -> Iterator[Any]:
+        loader, self._num_passes = self._source.loader, self._num_passes + 1
+        if self._is_stream:
+            assert self._inner is not None
+            return iter(self._inner)
+        order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        if self._source.takes_base_seed(self._num_passes - 1):
+            draw_seed(loader.generator or torch.default_generator)
+        return order
+
+    def _deal(
+        self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int, epoch: int
+    ) -> Iterator[Hand]:
+        """Hands whose batches are still to be loaded. A worker with none of its own has the first."""
+        rank, size = self._run.data_rank, self._run.data_size
+        for count, (group, is_last) in enumerate(groups):
+            own = range(len(group))[parts.cut(len(group), size, rank)]
+            numbers = list(own or [0])
+            seeds = [rng.derive(seed, first + number) for number in numbers]
+            seeds += seeds[-1:] * (-(-len(group) // size) - len(seeds))
+            mark = mark_of(group[0]) if count < _MARKED_HANDS else 0
+            yield Hand([group[n] for n in numbers], seeds, len(own), len(group), mark, is_last, epoch)
+            first += len(group)
+
+    def _make_inner(self) -> data.DataLoader[Any] | None:
+        """For a stream it reads the samples, and otherwise it loads whole hands."""
+        loader = self._source.loader
+        options: dict[str, Any] = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+        options["collate_fn"] = unchanged
+        if self._is_stream:
+            options |= {"drop_last": loader.drop_last, "generator": loader.generator}
+            return data.DataLoader(loader.dataset, loader.batch_size, **options)
+        pins = loader.pin_memory and self._run.device.type != "cpu"
+        if not (loader.num_workers or pins):
+            return None
+        options |= {"sampler": self._jobs, "pin_memory": pins, "generator": torch.Generator()}
+        return data.DataLoader(self._load, None, **options)
+
+
+def check_same_hands(everyone: Sequence[object]) -> None:
+    """`everyone` has what each worker knows of the batches that were dealt."""
+    for rank, other in enumerate(everyone):
+        if other != everyone[0]:
+            raise MismatchError(
+                f"workers 0 and {rank} read different batches. Every worker must go through the same data in "
+                "the same order, so seed it alike on all, and do not split it by worker"
+            )
+
+
+class _Load(data.Dataset[Hand]):
+    """Fetches and collates each batch of a hand with that batch's own random numbers."""
+
+    def __init__(self, loader: data.DataLoader[Any], is_stream: bool) -> None:
+        self._dataset: Any = None if is_stream else loader.dataset
+        self._collate = loader.collate_fn
+        self._makes_batches = loader.batch_sampler is not None
+        self._epoch: int | None = None
+
+    def __getitem__(self, hand: Hand) -> Hand:
+        if data.get_worker_info() is not None and hand.epoch != self._epoch:
+            set_dataset_epoch(self._dataset, hand.epoch)  # a persistent worker has its own copy
+            self._epoch = hand.epoch
+        batches = []
+        for items, seed in zip(hand.batches, hand.seeds, strict=False):
+            with rng.Generators(rng.derive(seed, "loading")):
+                batches.append(self._collate(self._fetch(items)))
+        fillers = [copy_containers(batches[-1]) for _ in hand.seeds[len(batches) :]]
+        return hand._replace(batches=batches + fillers)
+
+    def _fetch(self, items: Any) -> Any:
+        if self._dataset is None:
+            return items
+        if not self._makes_batches:
+            return self._dataset[items]
+        many = getattr(self._dataset, "__getitems__", None)
+        return many(items) if many else [self._dataset[index] for index in items]
+
+
+class _Jobs:
+    """A sampler whose content changes from pass to pass, as persistent workers need."""
+
+    current: Iterator[Hand]
+
+    def __iter__(self) -> Iterator[Hand]:
+        return self.current

@@ -1,0 +1,18 @@
+"""Changing an object's attributes for a while."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def replaced(target: object, **attributes: object) -> Iterator[None]:
+    """A method that is replaced on the instance goes before those of all subclasses, the user's included."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)

@@ -1,0 +1,222 @@
+"""`TrainerMixin`, which puts any subclass of the transformers Trainer on Abreast."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers import TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint, has_length
+
+from abreast import supervision
+from abreast.errors import AbreastError, warn
+from abreast.hf import arguments, checkpoints, libraries
+from abreast.hf.accelerator import Accelerator, Scope
+from abreast.hf.checkpoints import CheckpointMixin
+from abreast.hf.evaluation import Evaluation
+from abreast.hf.patches import replaced
+from abreast.hf.trainer_run import TrainerRun
+from abreast.hf.updates import Updates
+
+# Their `evaluation_loop` reads a batch only through `prediction_step`.
+_KNOWN_LOOPS = ("abreast.", "transformers.", "sentence_transformers.")
+
+
+class TrainerMixin(CheckpointMixin):
+    """Put it first, as in `class MyTrainer(TrainerMixin, SFTTrainer)`.
+
+    On any number of workers, the result is that of the other class in one process, with the same
+    micro-batch size and enough accumulation to make the global batch.
+
+    Args:
+        global_batch_size: the samples in one update. By default it is what the stock Trainer would use on
+            these workers, or what the checkpoint that is resumed has used.
+        run_options: arguments for `abreast.Run`, such as `{"shard_parameters": True}`.
+    """
+
+    accelerator: Accelerator
+    current_flos: float
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if transformers.Trainer in order and order.index(transformers.Trainer) < order.index(TrainerMixin):
+            raise TypeError(f"TrainerMixin must come first: class {cls.__name__}(TrainerMixin, ...)")
+
+    def __init__(
+        self,
+        *args: Any,
+        global_batch_size: int | None = None,
+        run_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        arguments.check_version()
+        arguments.check_class(type(self))
+        self.has_trl_loss = libraries.has_trl_loss(type(self), TrainerMixin)
+        self._given_global_batch_size = global_batch_size
+        self._run_options = dict(run_options or {})
+        self._updates = None
+        self._model_of_run: object = None
+        super().__init__(*args, **options)
+        libraries.check_loss(self)
+        if self.is_model_parallel and self.run.world_size > 1:  # type: ignore[attr-defined]
+            raise ValueError(
+                'abreast.hf cannot honour a device_map over several devices; pass run_options={"shard_'
+                'parameters": True} instead'
+            )
+        self.run.barrier()  # worker 0 has made output_dir
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The Trainer calls it as soon as it has its arguments."""
+        args = self.args
+        arguments.check(args, self._run_options)
+        arguments.restore_drop_last(args)
+        self.run = self._make_run()
+        if self.run.world_size != args.world_size:
+            raise AbreastError(
+                f"the training arguments know of {args.world_size} process(es), and there are "
+                f"{self.run.world_size} workers; import abreast.hf before making them"
+            )
+        self._num_replicas = 1 if args.accelerator_config.split_batches else self._count_replicas()
+        if args.n_gpu > 1:
+            warn(f"one process uses one of the {args.n_gpu} GPUs; to use all, start it with abreast launch")
+            self.args = args = copy.copy(args)
+            args._n_gpu = 1
+        self._stock.create_accelerator_and_postprocess()
+        self.accelerator = Accelerator(self.run, args.seed, **self._accelerator_options)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
+        )
+        self._choose_global_batch(None)
+
+    def _build_accelerator_args(self, **options: Any) -> dict[str, Any]:
+        self._accelerator_options: dict[str, Any] = self._stock._build_accelerator_args(**options)
+        return self._accelerator_options
+
+    def _make_run(self) -> TrainerRun:
+        fixed = {"seed": self.args.seed, "device": self.args.device, "sync_batch_norm": False}
+        return TrainerRun(**{"timeout": self.args.ddp_timeout} | self._run_options | fixed)
+
+    def _count_replicas(self) -> int:
+        """By which the stock Trainer would multiply its batch."""
+        workers = supervision.current().choose_num_workers(self.run.world_size)
+        return int(max(1, self.args.n_gpu) * workers // self._run_options.get("tensor_parallel", 1))
+
+    def _choose_global_batch(self, checkpoint: str | None) -> int:
+        """Returns the number of micro-batches in it."""
+        args, given = self.args, self._given_global_batch_size
+        usual = args.per_device_train_batch_size * args.gradient_accumulation_steps * self._num_replicas
+        saved = None if checkpoint is None else checkpoints.saved_place(checkpoint).get("global_batch_size")
+        if saved is not None and given not in (None, saved) and not args.ignore_data_skip:
+            raise ValueError(
+                f"{checkpoint} was trained with global_batch_size={saved}, and its place in the data means "
+                f"nothing with {given}; keep {saved}, or set ignore_data_skip=True"
+            )
+        if checkpoint is not None and saved is None:
+            state = TrainerState.load_from_json(os.path.join(checkpoint, TRAINER_STATE_NAME))
+            workers = 1 if args.accelerator_config.split_batches else checkpoints.stock_workers(checkpoint)
+            saved = state.train_batch_size * args.gradient_accumulation_steps * workers
+        self.global_batch_size = (saved or usual) if given is None else given
+        return arguments.accumulation_for(self.global_batch_size, args.per_device_train_batch_size)
+
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
+        """A model that is going to be sharded may not fit there whole."""
+        if not self.run.splits_models:
+            self._stock._move_model_to_device(model, device)
+
+    # Training
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        checkpoint = self._find_checkpoint(resume_from_checkpoint)
+        accumulation = self._choose_global_batch(checkpoint)
+        updates = Updates(self, None if checkpoint is None else self._saved_start(checkpoint))
+        with (
+            replaced(self, _updates=updates),
+            replaced(
+                self.args, gradient_accumulation_steps=accumulation, average_tokens_across_devices=False
+            ),
+            updates.in_charge(),
+        ):
+            result = self._stock.train(checkpoint, *args, **options)
+        self.run.check_replicas()
+        return result
+
+    def _find_checkpoint(self, wanted: Any) -> str | None:
+        """Worker 0 looks, since the others may see an older state of the folder."""
+        if not wanted or not supervision.current().keeps_checkpoints():
+            return None
+        if wanted is True:
+            wanted = self.run.exchange("resuming", get_last_checkpoint(self.args.output_dir))[0]
+        if wanted is None:
+            raise ValueError(
+                f"there is no checkpoint in {self.args.output_dir}; to resume only if there is one, pass "
+                "transformers.trainer_utils.get_last_checkpoint(output_dir)"
+            )
+        self._await_checkpoint(os.fspath(wanted))
+        return os.fspath(wanted)
+
+    def _init_training_state(self, *args: Any) -> tuple[int, int]:
+        """The epoch, and the micro-batches to skip. The stock Trainer takes a stream for one epoch."""
+        epoch, skip = self._stock._init_training_state(*args)
+        checkpoint, updates = args[3], self._updates
+        if checkpoint is not None and updates is not None and not has_length(updates.epochs):
+            place = checkpoints.saved_place(checkpoint)
+            if "epoch" in place and not self.args.ignore_data_skip:
+                return place["epoch"], place["position"]
+        return epoch, skip
+
+    def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
+        """`model_init` makes a new model for each call of `train`, which gets a new run."""
+        if self._model_of_run not in (None, self.model):
+            self.run.close()
+            self.run = self.accelerator.run = self._make_run()
+        self._model_of_run = self.model
+        return self._stock._prepare_for_training(*args, **options)
+
+    def compute_loss(self, *args: Any, **options: Any) -> Any:
+        """What TRL gathers here it only logs, and `libraries` brings that together afterwards."""
+        is_alone = self.has_trl_loss and self.accelerator.is_in_loss
+        with self.accelerator.working_on(Scope.ALONE if is_alone else self.accelerator.scope):
+            return self._stock.compute_loss(*args, **options)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self.global_batch_size
+
+    def store_flos(self) -> None:
+        """Every worker has counted those of all."""
+        self.state.total_flos, self.current_flos = self.state.total_flos + self.current_flos, 0
+
+    def _has_mixed_mesh_grads(self, model: torch.nn.Module) -> bool:
+        """The run's clipping takes any mix."""
+        return False
+
+    # Evaluating and ending
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
+        loops = [base for base in type(self).__mro__ if "evaluation_loop" in vars(base)]
+        is_known = all(base.__module__.startswith(_KNOWN_LOOPS) for base in loops)
+        reads_inputs = "inputs" in self.args.include_for_metrics or not is_known
+        evaluation = Evaluation(self, self.accelerator.deal(dataloader), reads_inputs)
+        # Generating and evaluators call into the model's parts, whose weights only its forward would gather.
+        needs_whole = getattr(self.args, "predict_with_generate", False) or getattr(self, "evaluator", None)
+        with (
+            self.run.gathered(self.model) if needs_whole else contextlib.nullcontext(),
+            replaced(self.args, average_tokens_across_devices=False),
+            evaluation.in_charge(),
+        ):
+            return self._stock.evaluation_loop(evaluation, *args, **options)
+
+    def end(self) -> None:
+        self.run.close()
+        self._stock.end()
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """The transformers Trainer on Abreast, with its arguments and those of `TrainerMixin`."""

@@ -1,0 +1,184 @@
+"""Sharing out the micro-batches of each update, behind the back of the Trainer's loop.
+
+Note [Replay]: on every worker, the Trainer's loop counts all micro-batches of the update, as in one process,
+and gets a placeholder for each. At the first, the worker trains on its own micro-batches, and all tell each
+other what came of them. The loop then hears those results one by one. So steps, epochs, logs and callbacks
+are those of one process, and are the same on all workers.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from abreast.errors import AbreastError
+from abreast.hf import libraries
+from abreast.hf.accelerator import Scope
+from abreast.hf.batches import on_one_batch
+from abreast.hf.dealing import DealtLoader, Hand, Start, check_same_hands
+from abreast.hf.libraries import Counts
+from abreast.hf.patches import replaced
+
+
+class Outcome(NamedTuple):
+    """Of one micro-batch."""
+
+    loss: torch.Tensor
+    operations: float
+    tokens: int
+    counts: Counts
+
+
+class Placeholder(dict[str, Any]):
+    def __init__(self, number: int) -> None:
+        self.number = number  # in its update
+
+
+class Epochs:
+    """The loader as the Trainer's loop sees it, with the length that it has in one process."""
+
+    def __init__(self, loader: DealtLoader) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("loader"), name)
+
+    def __len__(self) -> int:
+        return self.loader.num_batches()
+
+    def __iter__(self) -> Iterator[Any]:
+        """It reads nothing until it is asked, and `Updates` never asks. A callback may."""
+        yield from self.loader
+
+
+class Updates:
+    """For one call of `train`."""
+
+    def __init__(self, trainer: Any, resumed_start: Start | None) -> None:
+        self.epochs: Epochs | None = None
+        self.epoch = 0
+        self.position = 0  # the micro-batches of this epoch that have been taken
+        self.start: Start | None = None  # of this epoch
+        self._resumed_start = resumed_start
+        self._trainer = trainer
+        self._stock = {name: getattr(trainer, name) for name in self._replacements()}
+        self._skip = 0
+        self._epoch_iterator: object = None
+        self._hands: Iterator[Hand] | None = None
+        self._hand: Hand | None = None
+        self._outcomes: list[Outcome] = []
+
+    def in_charge(self) -> contextlib.AbstractContextManager[None]:
+        return replaced(self._trainer, **self._replacements())
+
+    def _replacements(self) -> dict[str, object]:
+        return {
+            "get_train_dataloader": self._open,
+            "get_resumed_dataloader": self._resume,
+            "get_batch_samples": self._take,
+            "training_step": self._step,
+            "floating_point_ops": self._count_operations,
+            "_track_num_input_tokens": self._count_tokens,
+        }
+
+    def _open(self) -> Epochs:
+        epochs = Epochs(self._trainer.accelerator.deal(self._stock["get_train_dataloader"]()))
+        if self.epochs is None:  # later calls are a callback's
+            self.epochs = epochs
+        return epochs
+
+    def _resume(self, epochs: Epochs, num_batches: int) -> Epochs:
+        self._skip = num_batches
+        return epochs
+
+    def _take(self, epoch_iterator: object, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+        """Placeholders for the next update, and its number of targets if the loss is divided by that."""
+        if epoch_iterator is not self._epoch_iterator:
+            self._epoch_iterator, self._hands = epoch_iterator, self._begin_epoch()
+        if self._hands is None:
+            return [], None
+        hand, count = next(self._hands, None), None
+        if hand is not None:
+            hand, count = self._count_targets(hand, device)
+        outline = (0, 0) if hand is None else (hand.num_dealt, hand.mark)
+        outlines, counts = zip(*self._trainer.run.exchange("a new update", (outline, count)), strict=True)
+        check_same_hands(outlines)
+        if hand is None:
+            self._hands = None
+            return [], None
+        self._hand, self.position = hand, self.position + hand.num_dealt
+        known = [own for own in counts if own is not None]
+        return list(map(Placeholder, range(hand.num_dealt))), sum(known[1:], known[0]) if known else None
+
+    def _begin_epoch(self) -> Iterator[Hand]:
+        assert self.epochs is not None
+        loader, skip = self.epochs.loader, self._skip
+        self.start = loader.agree_on_start()
+        if skip and self._resumed_start is not None:
+            self.start = self._resumed_start
+        self.epoch, self.position, self._skip = loader.epoch, skip, 0
+        return loader.hands(self._trainer.args.gradient_accumulation_steps, self.start, skip, trains=True)
+
+    def _count_targets(self, hand: Hand, device: torch.device) -> tuple[Hand, Any]:
+        if not hand.num_real:
+            return hand, None
+        with self._trainer.accelerator.working_on(Scope.ALONE):
+            real = hand.batches[: hand.num_real]
+            real, count = self._stock["get_batch_samples"](iter(real), len(real), device)
+        return hand._replace(batches=[*real, *hand.batches[hand.num_real :]]), count
+
+    def _step(self, model: torch.nn.Module, inputs: Any, *args: Any, **options: Any) -> torch.Tensor:
+        if not isinstance(inputs, Placeholder):
+            return self._stock["training_step"](model, inputs, *args, **options)  # type: ignore[no-any-return]
+        if inputs.number == 0:
+            own = self._train_on_hand(model, args, options)
+            everyone = self._trainer.run.exchange("the losses", own)
+            self._outcomes = [outcome for others in everyone for outcome in others]
+        libraries.add_counts(self._trainer, self._outcomes[inputs.number].counts)
+        return self._outcomes[inputs.number].loss
+
+    def _train_on_hand(self, model: torch.nn.Module, args: Any, options: Any) -> list[Outcome]:
+        trainer, hand, outcomes = self._trainer, self._hand, []
+        assert hand is not None
+        gradient_state, self._hand = trainer.accelerator.gradient_state, None
+        with trainer.run.buffers_as_in_one_process() as end_micro_batch:
+            for number, (batch, seed) in enumerate(zip(hand.batches, hand.seeds, strict=True)):
+                is_filler, is_last = number >= hand.num_real, number == len(hand.batches) - 1
+                with (
+                    replaced(gradient_state, sync_gradients=is_last),
+                    contextlib.nullcontext() if is_last else trainer.run.no_sync(),
+                    on_one_batch(trainer, seed, is_filler) as counts,
+                ):
+                    loss = self._train_on(model, batch, args, options)
+                end_micro_batch(is_filler)
+                if not is_filler:
+                    outcomes.append(Outcome(loss.detach(), *self._measure(batch), counts))
+        return outcomes
+
+    def _train_on(self, model: torch.nn.Module, batch: Any, args: Any, options: Any) -> torch.Tensor:
+        accelerator = self._trainer.accelerator
+        before = accelerator.num_backwards
+        loss: torch.Tensor = self._stock["training_step"](model, batch, *args, **options)
+        if accelerator.num_backwards == before:
+            raise AbreastError(
+                "training_step has returned without calling self.accelerator.backward, through which the "
+                "workers sum their gradients; call that in place of loss.backward(), and on a loss times 0 "
+                "to skip a batch"
+            )
+        return loss
+
+    def _measure(self, batch: Any) -> tuple[float, int]:
+        """Its operations and tokens."""
+        state = self._trainer.state
+        with self._trainer.accelerator.working_on(Scope.ALONE), replaced(state, num_input_tokens_seen=0):
+            self._stock["_track_num_input_tokens"](batch)
+            return self._stock["floating_point_ops"](batch), state.num_input_tokens_seen
+
+    def _count_operations(self, inputs: Any) -> float:
+        if isinstance(inputs, Placeholder):
+            return self._outcomes[inputs.number].operations
+        return self._stock["floating_point_ops"](inputs)  # type: ignore[no-any-return]
+
+    def _count_tokens(self, inputs: Placeholder) -> None:
+        self._trainer.state.num_input_tokens_seen += self._outcomes[inputs.number].tokens

@@ -1,0 +1,284 @@
+"""On any number of workers, the Trainer and its subclasses give what the stock ones give in one process."""
+
+import functools
+
+import pytest
+import torch
+import trainers
+import transformers
+from common import assert_close, everyone, rank
+from pool import call, on
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from trainers import assert_same, bert, build, causal, dpo, encoder, in_one_process, lora, seq2seq, sft, train
+
+import abreast.hf
+
+slow = pytest.mark.slow
+# All but the first compute their loss, or more, in float32.
+TOLERANCES = {bert: 1e-9, causal: 1e-5, seq2seq: 1e-5, sft: 1e-5, lora: 1e-5, dpo: 1e-5, encoder: 1e-5}
+
+
+def same_as_stock(script, folder, workers=3, run_options=None, tolerance=None, **options):
+    expected = in_one_process(train, script, folder / "stock", ours=False, **options)
+    options["given"] = options.get("given", {}) | {"run_options": run_options}
+    actual = call(workers, functools.partial(train, script, folder / "ours", **options))
+    assert_same(actual, expected, tolerance or TOLERANCES.get(script, 1e-9))
+    return expected
+
+
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=slow), pytest.param(2, marks=slow), 3])
+@pytest.mark.parametrize("script", TOLERANCES)
+def test_weights_logs_and_metrics(tmp_path, script, workers):
+    _, log = same_as_stock(script, tmp_path, workers)
+    assert log[-1]["step"] == 8 and any("eval_loss" in entry for entry in log)
+
+
+@pytest.mark.parametrize(
+    ("script", "workers", "run_options"),
+    [
+        (bert, 3, {"shard_optimizer": True}),
+        (causal, 3, {"shard_parameters": True}),
+        *(pytest.param(each, 3, {"shard_parameters": True}, marks=slow) for each in TOLERANCES),
+        pytest.param(causal, 4, {"tensor_parallel": 2}, marks=slow),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_sharded(tmp_path, script, workers, run_options):
+    same_as_stock(script, tmp_path, workers, run_options)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train_sampling_strategy": "group_by_length", "eval_strategy": "steps", "eval_steps": 3},
+        {"dataloader_drop_last": True, "max_steps": 7, "data_seed": 5, "max_grad_norm": 0},
+        {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "eval_on_start": True},
+        {"activation_checkpointing": True, "label_smoothing_factor": 0.1, "weight_decay": 0.1},
+        {
+            "accelerator_config": {"use_seedable_sampler": False},
+            "include_num_input_tokens_seen": "non_padding",
+        },
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_arguments(tmp_path, settings):
+    same_as_stock(
+        bert, tmp_path, tolerance=1e-6 if "label_smoothing_factor" in settings else None, **settings
+    )
+
+
+def test_bf16(tmp_path):
+    def script():
+        base, arguments, options = bert()
+        return base, arguments, options | {"model": options["model"].float()}
+
+    expected = in_one_process(train, script, tmp_path, ours=False, bf16=True)
+    exact = in_one_process(train, script, tmp_path, ours=False)
+    for weights, _ in call(2, functools.partial(train, script, tmp_path, bf16=True)):
+        assert_close(weights, expected[0], 2e-3)
+        assert max((weights[name] - exact[0][name]).abs().max() for name in weights) > 1e-5
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows, self.epoch = rows, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(self.rows[self.epoch :] + self.rows[: self.epoch])
+
+
+def streamed(dropout=0.0):
+    base, arguments, options = bert(dropout)
+    return (
+        base,
+        arguments,
+        options | {name: Stream(options[name]) for name in ("train_dataset", "eval_dataset")},
+    )
+
+
+def test_streams(tmp_path):
+    same_as_stock(streamed, tmp_path, max_steps=9)
+
+
+def predictions(script, folder, **options):
+    trainer = build(script, folder, **options)
+    result = trainer.predict(trainer.eval_dataset)
+    return result.predictions, result.label_ids, result.metrics["test_loss"]
+
+
+@pytest.mark.parametrize("script", [bert, causal, seq2seq])
+def test_predict_before_training(tmp_path, script):
+    expected = in_one_process(predictions, script, tmp_path, ours=False)
+    assert_close(call(3, predictions, script, tmp_path), [expected] * 3, TOLERANCES[script])
+
+
+def test_metrics_get_each_batch_as_in_one_process(tmp_path):
+    def batches(ours):
+        seen = []
+
+        def note(result, compute_result):
+            seen.append([result.predictions, result.inputs["input_ids"], result.losses, compute_result])
+            return {}
+
+        settings = {"batch_eval_metrics": True, "include_for_metrics": ["inputs", "loss"]}
+        build(bert, tmp_path, ours=ours, given={"compute_metrics": note}, **settings).evaluate()
+        return seen
+
+    assert_close(call(3, batches, True), [in_one_process(batches, False)] * 3)
+
+
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(22, 4), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(8, 2))
+
+    def forward(self, input_ids, labels):
+        logits = self.layers(input_ids[:, :2])
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+def test_plain_module_with_batch_norm(tmp_path):
+    def script():
+        base, arguments, options = bert()
+        collate = transformers.DataCollatorWithPadding(trainers.tokenizer(), return_tensors="pt")
+        given = {"model": Normed(), "data_collator": lambda rows: {k: collate(rows)[k] for k in rows[0]}}
+        return base, arguments, options | given
+
+    same_as_stock(script, tmp_path)
+
+
+class Custom:
+    """Overrides, as users write them. They stand before the mixin."""
+
+    num_rows = 0
+
+    def get_train_dataloader(self):
+        return DataLoader(self.train_dataset, 3, shuffle=True, collate_fn=self.data_collator)
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        rows = torch.tensor(len(inputs["labels"]), device=self.args.device)
+        self.num_rows += self.accelerator.gather(rows).sum().item()
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss * self.accelerator.num_processes + outputs.logits.std()
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs, *args):
+        super().log(logs | {"rows": self.num_rows}, *args)
+
+
+def test_subclass_with_its_own_loader_loss_and_gather(tmp_path):
+    _, log = same_as_stock(bert, tmp_path, subclass=Custom)
+    assert log[-1]["rows"] == 74
+
+
+def test_callbacks_hear_what_they_would_in_one_process(tmp_path):
+    def events(ours):
+        heard = []
+
+        def listener(name):
+            return lambda self, args, state, control, **_: heard.append(
+                (name, state.global_step, state.epoch)
+            )
+
+        names = [name for name in vars(transformers.TrainerCallback) if name.startswith("on_")]
+        callback = type("Listener", (transformers.TrainerCallback,), {name: listener(name) for name in names})
+        train(bert, tmp_path, ours=ours, given={"callbacks": [callback]})
+        return heard
+
+    assert call(3, events, True) == [in_one_process(events, False)] * 3
+
+
+@slow
+@pytest.mark.parametrize(
+    ("script", "settings"),
+    [
+        (dpo, {"precompute_ref_log_probs": True}),
+        (sft, {"packing": True, "packing_strategy": "wrapped", "max_length": 4}),
+        (functools.partial(encoder, "CachedMultipleNegativesRankingLoss", mini_batch_size=2), {}),
+        (encoder, {"batch_sampler": "no_duplicates"}),
+    ],
+    ids=["precomputed", "packed", "cached loss", "no duplicates"],
+)
+def test_options_of_other_libraries(tmp_path, script, settings):
+    if script is dpo:  # it needs a file for its cache
+        data = trainers.sentences(37, 1, "prompt", "chosen", "rejected")
+        data.save_to_disk(tmp_path / "data")
+        on_disk = type(data).load_from_disk(tmp_path / "data")
+        settings = settings | {"given": {"train_dataset": on_disk, "eval_dataset": on_disk}}
+        actual = call(3, functools.partial(train, script, tmp_path, **settings))
+        for cache in (tmp_path / "data").glob("cache-*"):
+            cache.unlink()
+        assert_same(actual, in_one_process(train, script, tmp_path, ours=False, **settings), 1e-5)
+    else:
+        same_as_stock(script, tmp_path, tolerance=1e-5, **settings)
+
+
+@on(3)
+def test_default_global_batch_is_the_stock_trainers(tmp_path):
+    trainer = build(bert, tmp_path, given={"global_batch_size": None}, gradient_accumulation_steps=2)
+    assert trainer.train().global_step == 2 * 3 and trainer.global_batch_size == 18
+    assert trainer.args.gradient_accumulation_steps == 2
+    labels = [batch["labels"] for batch in trainer.get_eval_dataloader()]
+    assert len(labels) == 2 and sum(everyone(len(labels[0]))) == 12
+
+
+@on(2)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"given": {"global_batch_size": 10}}, "10 is no multiple of per_device_train_batch_size=3"),
+        ({"fsdp": True}, "cannot honour fsdp.*shard_parameters"),
+        ({"auto_find_batch_size": True}, "cannot honour auto_find_batch_size"),
+        ({"train_sampling_strategy": "batch_rebalance"}, "batch_rebalance"),
+        ({"given": {"run_options": {"seed": 1}}}, "cannot have seed"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_arguments_that_are_refused(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        build(bert, tmp_path, **options)
+
+
+def test_classes_and_versions_that_are_refused_or_warned_of(tmp_path, monkeypatch):
+    import trl
+
+    with pytest.raises(TypeError, match="cannot run GRPOTrainer"):
+        type("Ours", (abreast.hf.TrainerMixin, trl.GRPOTrainer), {})(model="none")
+    with pytest.raises(TypeError, match="must come first"):
+        type("Ours", (trl.SFTTrainer, abreast.hf.TrainerMixin), {})
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    args.deepspeed = "config.json"
+    monkeypatch.setattr(abreast.hf.arguments.transformers, "__version__", "5.28.0")
+    with (
+        pytest.warns(UserWarning, match="this is 5.28.0"),
+        pytest.raises(ValueError, match="honour deepspeed"),
+    ):
+        abreast.hf.Trainer(nn.Linear(1, 1), args)
+
+
+@on(2)
+def test_data_and_steps_that_depend_on_the_worker_are_loud(tmp_path):
+    rows = trainers.rows(37, 1, lambda ids: 0)
+    with pytest.raises(abreast.AbreastError, match="read different batches"):
+        train(bert, tmp_path, given={"train_dataset": Stream(rows[rank() :: 2])}, max_steps=3)
+
+    class Split:
+        def _get_train_sampler(self, dataset):
+            return DistributedSampler(dataset)
+
+    with pytest.raises(ValueError, match="already split by worker"):
+        train(bert, tmp_path, subclass=Split)
+
+    class Bare:
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            return model(**self._prepare_inputs(inputs)).loss.detach()
+
+    with pytest.raises(abreast.AbreastError, match=r"without calling self\.accelerator\.backward"):
+        train(bert, tmp_path, subclass=Bare)
