@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks():
     for page in PAGES:
-        if page.stem == "recipes":  # test_recipes.py runs those
+        if page.stem in ("recipes", "tutorial"):  # they have test files of their own
             continue
         found = re.findall(
             r"(<!-- one process -->\n)?```(python|diff)\n(.*?)```", page.read_text(), re.DOTALL
@@ -129,15 +129,42 @@ def imports_ours(names):
     assert names["Accelerator"] is abreast.compat.Accelerator
 
 
+def bert_and_its_data():
+    import trainers
+
+    torch.manual_seed(0)
+    rows = [row | {"input_ids": row["input_ids"][:3]} for row in trainers.rows(37, 1, lambda ids: ids[0] % 2)]
+    data = [row | {"attention_mask": [1, 1, 1]} for row in rows]
+    return {"model": trainers.bert()[2]["model"], "data": data}
+
+
+def trains_as_the_stock_trainer(names):
+    import transformers
+
+    model, data = bert_and_its_data().values()
+    args = transformers.TrainingArguments(
+        "stock", per_device_train_batch_size=4, gradient_accumulation_steps=6, save_strategy="no"
+    )
+    transformers.Trainer(model, args, train_dataset=data).train()
+    names["trainer"].run.close()
+    assert_close(snapshot(type(model).from_pretrained("output")), snapshot(model))
+
+
+def is_ours_and_trls(names):
+    assert (
+        issubclass(names["Trainer"], names["SFTTrainer"])
+        and names["Trainer"].train is names["TrainerMixin"].train
+    )
+
+
 def asserts_for_itself(names):
     assert callable(names["train"])
 
 
 CHECKS = {
     "README-0": plain(3),
-    "README-1": plain(3),
-    "README-2": plain(),
-    "README-3": imports_ours,
+    "README-1": imports_ours,
+    "README-2": trains_as_the_stock_trainer,
     "accelerate-0": as_under_accelerate,
     "accelerate-1": saves_through_the_hook,
     "checkpoints-0": plain(3),
@@ -159,6 +186,8 @@ CHECKS = {
     "moving-0": plain(),
     "sequences-0": trains_the_llama_as_one_process_would,
     "sequences-1": sums_along_the_whole_sequence,
+    "trainer-0": trains_as_the_stock_trainer,
+    "trainer-1": is_ours_and_trls,
     "training-0": plain(),
     "training-1": plain(clip=1.0),
     "training-2": plain(),
@@ -168,6 +197,8 @@ CHECKS = {
 def execute(name, code, folder):
     names = {"abreast": abreast, "torch": torch, "F": F, "DataLoader": DataLoader, "Path": Path}
     names |= given() | {"device": device(), "make_model": lambda: mlp(seed=1)}
+    if "train_dataset" in code:
+        names |= bert_and_its_data()
     torch.manual_seed(0)
     with contextlib.chdir(folder):
         if '"pretrained"' in code and rank() == 0:
@@ -183,6 +214,10 @@ def execute(name, code, folder):
 def test_code_does_what_it_says(name, code, alone, tmp_path):
     if alone:
         execute(name, code, tmp_path)
+    elif "Trainer" in code:  # the stock one, with which it is compared, needs a process to itself
+        from trainers import in_one_process
+
+        in_one_process(execute, name, code, tmp_path)
     else:
         call(2, execute, name, code, tmp_path)
 

@@ -9,8 +9,22 @@ import transformers
 from common import assert_close, everyone, rank
 from pool import call, on
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
-from trainers import assert_same, bert, build, causal, dpo, encoder, in_one_process, lora, seq2seq, sft, train
+from torch.utils.data import DataLoader, DistributedSampler
+from trainers import (
+    Stream,
+    streamed,
+    assert_same,
+    bert,
+    build,
+    causal,
+    dpo,
+    encoder,
+    in_one_process,
+    lora,
+    seq2seq,
+    sft,
+    train,
+)
 
 import abreast.hf
 
@@ -78,26 +92,6 @@ def test_bf16(tmp_path):
     for weights, _ in call(2, functools.partial(train, script, tmp_path, bf16=True)):
         assert_close(weights, expected[0], 2e-3)
         assert max((weights[name] - exact[0][name]).abs().max() for name in weights) > 1e-5
-
-
-class Stream(IterableDataset):
-    def __init__(self, rows):
-        self.rows, self.epoch = rows, 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        return iter(self.rows[self.epoch :] + self.rows[: self.epoch])
-
-
-def streamed(dropout=0.0):
-    base, arguments, options = bert(dropout)
-    return (
-        base,
-        arguments,
-        options | {name: Stream(options[name]) for name in ("train_dataset", "eval_dataset")},
-    )
 
 
 def test_streams(tmp_path):

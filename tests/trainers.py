@@ -8,7 +8,9 @@ import torch
 import transformers
 from common import assert_close, device, seeded
 from layouts import causal_model, whole
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import IterableDataset
 
 import abreast.hf
 
@@ -70,6 +72,26 @@ def bert(dropout=0.0):
             "processing_class": tokenizer(),
             "compute_metrics": accuracy,
         },
+    )
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows, self.epoch = rows, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(self.rows[self.epoch :] + self.rows[: self.epoch])
+
+
+def streamed(dropout=0.0):
+    base, arguments, options = bert(dropout)
+    return (
+        base,
+        arguments,
+        options | {name: Stream(options[name]) for name in ("train_dataset", "eval_dataset")},
     )
 
 
@@ -152,7 +174,8 @@ def encoder(loss="MultipleNegativesRankingLoss", **loss_options):
     from sentence_transformers.sentence_transformer import losses
 
     with tempfile.TemporaryDirectory() as folder:
-        transformers.BertModel(bert_config()).save_pretrained(folder)
+        bert_config().to_json_file(f"{folder}/config.json")  # save_pretrained would write on worker 0 alone
+        save_file(transformers.BertModel(bert_config()).state_dict(), f"{folder}/model.safetensors")
         tokenizer().save_pretrained(folder)
         model = st.SentenceTransformer(folder, device="cpu").double()
     model.model_card_data.generate_widget_examples = False
@@ -215,11 +238,14 @@ def train(script, folder, resume=None, **options):
 
 def in_one_process(function, *args, **options):
     """In the tests' own process, which no launcher has started."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     try:
         return function(*args, **options)
     finally:
         torch.set_default_dtype(torch.float32)
+        torch.set_num_threads(threads)
 
 
 def assert_same(everyone, expected, tolerance=1e-9):

@@ -195,7 +195,9 @@ def _digest(tensor: torch.Tensor) -> bytes:
 
 
 if __name__ == "__main__":
-    supervision.install(Recorder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "True"))
+    supervision.install(
+        Recorder(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "True")
+    )
     wrap(torch, "save", _keep_existing)
     wrap(safetensors.torch, "save_file", _keep_existing)
     sys.argv = sys.argv[5:]

@@ -66,7 +66,9 @@ def _record(args: argparse.Namespace, folder: Path) -> bool:
         print(result.stdout.decode(errors="replace")[-6000:])
         print(f"FAILED: the script did not run on {folder.name} worker(s); its output is above")
     elif not (folder / "0.pt").exists():
-        print("FAILED: the script made no update; its optimizer must go through abreast.Run.prepare, or abreast.hf")
+        print(
+            "FAILED: the script made no update; its optimizer must go through abreast.Run.prepare, or abreast.hf"
+        )
     return not result.returncode and (folder / "0.pt").exists()
 
 

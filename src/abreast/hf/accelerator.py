@@ -72,7 +72,9 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None) -> DealtLoader:
         """It shuffles as under Accelerate, where the order follows the seed and the epoch alone."""
-        batches = getattr(data_loader, "batch_sampler", None) or getattr(data_loader, "sampler", None)
+        batches = getattr(data_loader, "batch_sampler", None)
+        if batches is None:
+            batches = getattr(data_loader, "sampler", None)
         sampler = getattr(batches, "sampler", None)
         if isinstance(sampler, RandomSampler) and self.use_seedable_sampler:
             batches.sampler = SeedableRandomSampler(  # type: ignore[union-attr]

@@ -29,7 +29,7 @@ _WHAT = "a checkpoint"
 
 
 def saved_place(checkpoint: str) -> dict[str, int]:
-    """Our `global_batch_size`, `epoch` and `position`. It is empty for a checkpoint of the stock Trainer."""
+    """Our `global_batch_size`, `epoch` and `updates` in that. It is empty if the stock Trainer wrote it."""
     file = Path(checkpoint, _PLACE)
     return json.loads(file.read_bytes()) if file.exists() else {}  # type: ignore[no-any-return]
 
@@ -94,7 +94,8 @@ class CheckpointMixin:
         self.state.save_to_json(checkpoint / TRAINER_STATE_NAME)
         place = {"global_batch_size": self.global_batch_size}
         if self._updates is not None:
-            place |= {"epoch": self._updates.epoch, "position": self._updates.position}
+            updates = self._updates.position // self.args.gradient_accumulation_steps
+            place |= {"epoch": self._updates.epoch, "updates": updates}
         (checkpoint / _PLACE).write_text(json.dumps(place))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -182,7 +183,9 @@ class CheckpointMixin:
         for is_own_turn in (self.run.is_main, not self.run.is_main):
             with self.run.workers.fail_together(Call(Op.LOAD, "looking for a checkpoint")):
                 seconds = 0 if self.run.is_main else self.args.ddp_timeout
-                if is_own_turn and not locations.comes_into_view(Path(checkpoint, TRAINER_STATE_NAME), seconds):
+                if is_own_turn and not locations.comes_into_view(
+                    Path(checkpoint, TRAINER_STATE_NAME), seconds
+                ):
                     raise CheckpointError(
                         f"worker {self.run.rank} finds no {TRAINER_STATE_NAME} in {checkpoint}; give the path "
                         "of a folder checkpoint-STEP that all machines share"

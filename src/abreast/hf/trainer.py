@@ -169,7 +169,7 @@ class TrainerMixin(CheckpointMixin):
         if checkpoint is not None and updates is not None and not has_length(updates.epochs):
             place = checkpoints.saved_place(checkpoint)
             if "epoch" in place and not self.args.ignore_data_skip:
-                return place["epoch"], place["position"]
+                return place["epoch"], place["updates"] * self.args.gradient_accumulation_steps
         return epoch, skip
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:

@@ -1,0 +1,62 @@
+"""Fine-tune a chat model with LoRA and TRL's SFTTrainer.
+
+abreast launch -n 2 examples/finetune_lora.py --output adapter
+
+Kill it and start it again, on any number of workers: it continues, and ends at the same adapter.
+Needs `pip install ".[hf]" trl peft`, and downloads the model from huggingface.co.
+"""
+
+import argparse
+from http import HTTPStatus
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, set_seed
+from transformers.trainer_utils import get_last_checkpoint
+from trl import SFTConfig, SFTTrainer
+
+import abreast.hf
+
+
+class Trainer(abreast.hf.TrainerMixin, SFTTrainer):
+    pass
+
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+parser.add_argument("--data", help="JSON Lines in UTF-8, with the fields that TRL reads; default: HTTP codes")
+parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--shard", action="store_true", help="let each worker hold only a part of the model")
+parser.add_argument("--output", default="adapter", help="a folder for the adapter and its checkpoints")
+args = parser.parse_args()
+
+chats = [
+    {
+        "prompt": [{"role": "user", "content": f"What does HTTP status {status.value} mean?"}],
+        "completion": [{"role": "assistant", "content": f"It means {status.phrase}."}],
+    }
+    for status in HTTPStatus
+]
+
+config = SFTConfig(
+    args.output,
+    per_device_train_batch_size=2,
+    learning_rate=1e-3,
+    max_steps=args.steps,
+    logging_steps=1,
+    save_steps=4,
+    save_total_limit=2,
+    bf16=torch.cuda.is_available(),
+)
+set_seed(config.seed)  # the adapter's first weights are drawn before the Trainer seeds torch
+trainer = Trainer(
+    model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+    args=config,
+    train_dataset=Dataset.from_json(args.data) if args.data else Dataset.from_list(chats),
+    peft_config=LoraConfig(r=8, lora_dropout=0.05, task_type="CAUSAL_LM"),
+    global_batch_size=12,
+    run_options={"shard_parameters": args.shard},
+)
+trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output))
+trainer.save_model()  # for peft.AutoPeftModelForCausalLM.from_pretrained
