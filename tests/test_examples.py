@@ -1,5 +1,6 @@
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,8 +9,9 @@ from pydoc_data.topics import topics
 import psutil
 import pytest
 import torch
-from common import ROOT, cli, command
+from common import ROOT, assert_close, cli, command
 from pool import call
+from safetensors.torch import load_file
 
 EXAMPLES = ROOT / "examples"
 
@@ -145,6 +147,20 @@ def test_smollm_trains_alike_whole_and_sharded_and_is_exported(tmp_path):
     assert len(losses(alone)) == 2 and losses(sharded) == pytest.approx(losses(alone), abs=2e-3)
     assert sharded.partition("\n\n")[2] == alone.partition("\n\n")[2] != ""
     assert AutoModelForCausalLM.from_pretrained(tmp_path).config.num_hidden_layers == 30
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_lora_ends_at_the_same_adapter_when_it_is_resumed_on_sharded_workers(tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    arguments = ["finetune_lora.py", "--steps", 6, "--output", tmp_path]
+    call(1, output_of, *arguments)
+    expected = load_file(tmp_path / "adapter_model.safetensors")
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    assert call(2, output_of, *arguments, "--shard")[0].count("'loss'") == 2
+    assert_close(load_file(tmp_path / "adapter_model.safetensors"), expected, 1e-4)
+    assert AutoPeftModelForCausalLM.from_pretrained(tmp_path).peft_config["default"].r == 8
 
 
 @pytest.mark.parametrize("row", ["a,b,c", "a", ",b", "a;b"])

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from trainers import (
     Stream,
-    streamed,
     assert_same,
     bert,
     build,
@@ -23,6 +22,7 @@ from trainers import (
     lora,
     seq2seq,
     sft,
+    streamed,
     train,
 )
 

@@ -67,7 +67,7 @@ def _record(args: argparse.Namespace, folder: Path) -> bool:
         print(f"FAILED: the script did not run on {folder.name} worker(s); its output is above")
     elif not (folder / "0.pt").exists():
         print(
-            "FAILED: the script made no update; its optimizer must go through abreast.Run.prepare, or abreast.hf"
+            "FAILED: the script made no update; it must use abreast.hf, or prepare its optimizer with a Run"
         )
     return not result.returncode and (folder / "0.pt").exists()
 

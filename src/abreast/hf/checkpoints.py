@@ -187,8 +187,8 @@ class CheckpointMixin:
                     Path(checkpoint, TRAINER_STATE_NAME), seconds
                 ):
                     raise CheckpointError(
-                        f"worker {self.run.rank} finds no {TRAINER_STATE_NAME} in {checkpoint}; give the path "
-                        "of a folder checkpoint-STEP that all machines share"
+                        f"worker {self.run.rank} finds no {TRAINER_STATE_NAME} in {checkpoint}; give the "
+                        "path of a folder checkpoint-STEP that all machines share"
                     )
 
     def _load_weights(self, checkpoint: str, stock_way: Callable[[], None]) -> None:
