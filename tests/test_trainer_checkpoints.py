@@ -59,7 +59,7 @@ def names_in(folder):
     ids=["shuffled", "grouped"],
 )
 def test_dropout_is_the_same_on_any_worker_count_and_across_a_resume(tmp_path, step, settings):
-    script = functools.partial(bert, 0.2)
+    script, settings = functools.partial(bert, 0.2), settings | {"eval_strategy": "steps", "eval_steps": 2}
     expected = in_one_process(train, script, tmp_path / "one", **SAVING | settings)
     assert_same(ours(3, script, tmp_path, **settings), expected)
     assert_continued(ours(2, script, tmp_path, step, given={"global_batch_size": None}, **settings), expected)
@@ -207,4 +207,4 @@ def test_verify_takes_a_trainer_script(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert not list(tmp_path.iterdir())
     result = cli("verify", "-n", 2, JOB, tmp_path, "--depends-on-rank")
-    assert result.returncode == 1 and "FAILED" in result.stdout
+    assert result.returncode == 1 and "Trainer's data, model or loss" in result.stdout

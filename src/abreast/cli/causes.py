@@ -16,6 +16,8 @@ def gradient_cause(one: Record, many: Record, facts: set[str], tolerance: float)
     def agree(first: float, second: float) -> bool:
         return math.isclose(first, second, rel_tol=tolerance / 10)
 
+    if "trainer" in facts:
+        return _BEYOND_THE_MICRO_BATCH
     if _total(one, "samples") != _total(many, "samples"):
         return (
             "a global batch that depends on the number of workers. Give the loader the global batch size, "
@@ -86,6 +88,11 @@ _BEYOND_THE_CHUNK = (
     "something in a chunk that depends on the worker's other chunks: a generator of the script's own, state "
     "that one chunk leaves to the next, len(step), or a mean or gather inside the loop over chunks. Draw "
     "from the global generators, and communicate before or after that loop."
+)
+_BEYOND_THE_MICRO_BATCH = (
+    "something in the Trainer's data, model or loss that depends on the worker: its rank, the number of "
+    "workers, a gather, a generator of the script's own, or state that one micro-batch leaves to the next. "
+    "Compute each loss from its micro-batch alone, and draw from the global generators."
 )
 _DATA_BEYOND_THE_CHUNK = (
     "data that differs: it is made with no seed, or the data set or collate function has a generator or "

@@ -79,7 +79,7 @@ def _notes(facts: set[str], switched_off: bool) -> list[str]:
     if "compression" in facts:
         notes.append("Compression: switched off in both runs, since it is lossy.")
     if "trainer" in facts:
-        notes.append("Trainer: unless global_batch_size is given, both runs have that of the larger one.")
+        notes.append("Trainer: both runs have global_batch_size, or else the global batch of the second.")
     if "checkpoints" in facts:
         notes.append("Checkpoints: none was read or written; both runs started afresh.")
     return notes

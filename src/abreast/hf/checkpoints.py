@@ -94,8 +94,7 @@ class CheckpointMixin:
         self.state.save_to_json(checkpoint / TRAINER_STATE_NAME)
         place = {"global_batch_size": self.global_batch_size}
         if self._updates is not None:
-            updates = self._updates.position // self.args.gradient_accumulation_steps
-            place |= {"epoch": self._updates.epoch, "updates": updates}
+            place |= {"epoch": self._updates.epoch, "updates": self._updates.position}
         (checkpoint / _PLACE).write_text(json.dumps(place))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:

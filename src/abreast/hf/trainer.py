@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class TrainerMixin(CheckpointMixin):
 
     accelerator: Accelerator
     current_flos: float
+    model_init: Callable[..., torch.nn.Module] | None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -134,6 +135,8 @@ class TrainerMixin(CheckpointMixin):
     # Training
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        if self._model_of_run is not None and (self.model_init or self._model_of_run is not self.model):
+            self._renew_run()
         checkpoint = self._find_checkpoint(resume_from_checkpoint)
         accumulation = self._choose_global_batch(checkpoint)
         updates = Updates(self, None if checkpoint is None else self._saved_start(checkpoint))
@@ -172,11 +175,13 @@ class TrainerMixin(CheckpointMixin):
                 return place["epoch"], place["updates"] * self.args.gradient_accumulation_steps
         return epoch, skip
 
+    def _renew_run(self) -> None:
+        """A new model, such as `model_init` makes for each call of `train`, gets a new run."""
+        self.run.close()
+        self.run = self.accelerator.run = self._make_run()
+        vars(self).pop("_eval_dataloaders", None)  # they were dealt by the old one
+
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
-        """`model_init` makes a new model for each call of `train`, which gets a new run."""
-        if self._model_of_run not in (None, self.model):
-            self.run.close()
-            self.run = self.accelerator.run = self._make_run()
         self._model_of_run = self.model
         return self._stock._prepare_for_training(*args, **options)
 

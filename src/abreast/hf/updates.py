@@ -58,7 +58,7 @@ class Updates:
     def __init__(self, trainer: Any, resumed_start: Start | None) -> None:
         self.epochs: Epochs | None = None
         self.epoch = 0
-        self.position = 0  # the micro-batches of this epoch that have been taken
+        self.position = 0  # the updates of this epoch that have been taken
         self.start: Start | None = None  # of this epoch
         self._resumed_start = resumed_start
         self._trainer = trainer
@@ -107,18 +107,18 @@ class Updates:
         if hand is None:
             self._hands = None
             return [], None
-        self._hand, self.position = hand, self.position + hand.num_dealt
+        self._hand, self.position = hand, self.position + 1
         known = [own for own in counts if own is not None]
         return list(map(Placeholder, range(hand.num_dealt))), sum(known[1:], known[0]) if known else None
 
     def _begin_epoch(self) -> Iterator[Hand]:
         assert self.epochs is not None
-        loader, skip = self.epochs.loader, self._skip
+        loader, skip, size = self.epochs.loader, self._skip, self._trainer.args.gradient_accumulation_steps
         self.start = loader.agree_on_start()
         if skip and self._resumed_start is not None:
             self.start = self._resumed_start
-        self.epoch, self.position, self._skip = loader.epoch, skip, 0
-        return loader.hands(self._trainer.args.gradient_accumulation_steps, self.start, skip, trains=True)
+        self.epoch, self.position, self._skip = loader.epoch, skip // size, 0
+        return loader.hands(size, self.start, skip, trains=True)
 
     def _count_targets(self, hand: Hand, device: torch.device) -> tuple[Hand, Any]:
         if not hand.num_real:
