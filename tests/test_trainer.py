@@ -1,6 +1,7 @@
 """On any number of workers, the Trainer and its subclasses give what the stock ones give in one process."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -221,6 +222,15 @@ def test_default_global_batch_is_the_stock_trainers(tmp_path):
     assert trainer.args.gradient_accumulation_steps == 2
     labels = [batch["labels"] for batch in trainer.get_eval_dataloader()]
     assert len(labels) == 2 and sum(everyone(len(labels[0]))) == 12
+
+
+@on(3)
+def test_idle_workers_are_warned_of(tmp_path):
+    trainer = build(bert, tmp_path, per_device_train_batch_size=6, max_steps=1, eval_strategy="no")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    assert any(everyone(any("workers are idle" in str(each.message) for each in caught)))
 
 
 @on(2)

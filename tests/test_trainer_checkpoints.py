@@ -149,6 +149,17 @@ def test_a_full_disk_raises_on_all_workers_and_leaves_no_part_of_a_checkpoint(tm
 
 
 @on(2)
+def test_worker_0_alone_may_save_a_model_that_is_not_sharded(tmp_path):
+    trainer = build(bert, tmp_path, max_steps=1, eval_strategy="no")
+    trainer.train()
+    if trainer.is_world_process_zero():
+        trainer.save_model()
+    trainer.run.barrier()
+    assert_close(load_file(tmp_path / "model.safetensors"), outcome(trainer)[0])
+    trainer.run.close()
+
+
+@on(2)
 def test_resuming_what_cannot_be_resumed_is_loud(tmp_path):
     with pytest.raises(ValueError, match="there is no checkpoint in"):
         train(bert, tmp_path, True)
@@ -160,13 +171,15 @@ def test_resuming_what_cannot_be_resumed_is_loud(tmp_path):
 
 
 @slow
-def test_training_twice_with_model_init(tmp_path):
+def test_trials_with_model_init(tmp_path):
     def twice(is_ours):
         given = {"model": None, "model_init": lambda: bert()[2]["model"]}
         trainer = build(bert, tmp_path, ours=is_ours, given=given)
         trainer.train()
-        trainer.args.learning_rate = 0.003
-        trainer.train()
+        trainer.hp_search_backend, trainer.compute_objective = "wandb", len  # its trials are plain dicts
+        trial = {"learning_rate": 0.003, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}
+        trainer._get_output_dir = lambda trial=None: str(tmp_path)  # noqa: SLF001
+        trainer.train(trial=trial | {"assignments": {}})
         return outcome(trainer)
 
     assert_same(call(3, twice, True), in_one_process(twice, False))

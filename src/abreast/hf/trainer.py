@@ -75,9 +75,19 @@ class TrainerMixin(CheckpointMixin):
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
-        """The Trainer calls it as soon as it has its arguments."""
+        """The Trainer calls it as soon as it has its arguments, and again for each trial of a search."""
+        arguments.check(self.args, self._run_options)
+        if not hasattr(self, "run"):
+            self._join_workers()
+        self._stock.create_accelerator_and_postprocess()
+        self.accelerator = Accelerator(self.run, self.args.seed, **self._accelerator_options)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+        self._choose_global_batch(None)
+
+    def _join_workers(self) -> None:
         args = self.args
-        arguments.check(args, self._run_options)
         arguments.restore_drop_last(args)
         self.run = self._make_run()
         if self.run.world_size != args.world_size:
@@ -88,14 +98,8 @@ class TrainerMixin(CheckpointMixin):
         self._num_replicas = 1 if args.accelerator_config.split_batches else self._count_replicas()
         if args.n_gpu > 1:
             warn(f"one process uses one of the {args.n_gpu} GPUs; to use all, start it with abreast launch")
-            self.args = args = copy.copy(args)
-            args._n_gpu = 1
-        self._stock.create_accelerator_and_postprocess()
-        self.accelerator = Accelerator(self.run, args.seed, **self._accelerator_options)
-        self.gather_function = functools.partial(
-            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
-        )
-        self._choose_global_batch(None)
+            self.args = copy.copy(args)
+            self.args._n_gpu = 1
 
     def _build_accelerator_args(self, **options: Any) -> dict[str, Any]:
         self._accelerator_options: dict[str, Any] = self._stock._build_accelerator_args(**options)
@@ -138,18 +142,23 @@ class TrainerMixin(CheckpointMixin):
         if self._model_of_run is not None and (self.model_init or self._model_of_run is not self.model):
             self._renew_run()
         checkpoint = self._find_checkpoint(resume_from_checkpoint)
-        accumulation = self._choose_global_batch(checkpoint)
-        updates = Updates(self, None if checkpoint is None else self._saved_start(checkpoint))
-        with (
-            replaced(self, _updates=updates),
-            replaced(
-                self.args, gradient_accumulation_steps=accumulation, average_tokens_across_devices=False
-            ),
-            updates.in_charge(),
-        ):
-            result = self._stock.train(checkpoint, *args, **options)
+        result = self._stock.train(checkpoint, *args, **options)
         self.run.check_replicas()
         return result
+
+    def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None, **options: Any) -> Any:
+        """By now a search for hyperparameters has set the batch size."""
+        checkpoint = resume_from_checkpoint
+        accumulation = self._choose_global_batch(checkpoint)
+        if accumulation < self.run.data_size:
+            warn(
+                f"the global batch of {self.global_batch_size} makes only {accumulation} micro-batch(es), so "
+                f"some of the {self.run.data_size} workers are idle; lower per_device_train_batch_size"
+            )
+        updates = Updates(self, None if checkpoint is None else self._saved_start(checkpoint))
+        one_process = {"gradient_accumulation_steps": accumulation, "average_tokens_across_devices": False}
+        with replaced(self, _updates=updates), replaced(self.args, **one_process), updates.in_charge():
+            return self._stock._inner_training_loop(*args, resume_from_checkpoint=checkpoint, **options)
 
     def _find_checkpoint(self, wanted: Any) -> str | None:
         """Worker 0 looks, since the others may see an older state of the folder."""
