@@ -56,6 +56,13 @@ def stream(folder, save_to=None):
     )
 
 
+def compressed(folder, save_to=None):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    run = abreast.Run(device="cpu", compression=abreast.PowerSGD(1, start_step=2))
+    return fit(run, model, optimizer, DataLoader(samples(), 12, shuffle=True), folder, save_to)
+
+
 def fp16(folder, save_to=None):
     """The loss is so large that the first updates overflow, and would again if the scale were lost."""
     model = mlp().float()

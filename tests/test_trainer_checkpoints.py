@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import os
+import shutil
 
 import pytest
 import transformers
@@ -119,6 +120,14 @@ def test_best_model_is_kept_loaded_and_opens_with_from_pretrained(tmp_path, run_
         dict(transformers.BertForSequenceClassification.from_pretrained(best).state_dict()), expected[0]
     )
     assert transformers.AutoTokenizer.from_pretrained(best)("a b")["input_ids"] == [3, 4]
+
+
+def test_stored_checkpoint_continues(tmp_path):
+    """Two workers wrote it, with a sharded optimizer, after 5 updates. Never write it again."""
+    shutil.copytree(ROOT / "tests/data/trainer", tmp_path, dirs_exist_ok=True)
+    expected, _ = in_one_process(train, bert, tmp_path / "stock", ours=False)
+    for weights, _ in ours(3, bert, tmp_path, 5, given={"global_batch_size": None}):
+        assert_close(weights, expected)
 
 
 def test_early_stopping(tmp_path):
