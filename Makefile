@@ -47,6 +47,7 @@ bench-all: .venv/.developing
 	$(BIN)/python benchmarks/sharded.py --memory
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/checkpoint.py
+	$(BIN)/abreast launch -n 2 benchmarks/trainer.py
 	$(BIN)/abreast launch --cpu -n 4 benchmarks/control.py
 	$(BIN)/abreast launch --cpu -n 16 benchmarks/control.py
 

@@ -24,7 +24,7 @@ def output_of(name, *arguments):
     torch.set_default_dtype(torch.float32)
     sys.argv[1:] = map(str, arguments)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(EXAMPLES / name, run_name="__main__")
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return output.getvalue()
 
 
