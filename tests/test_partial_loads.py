@@ -182,3 +182,24 @@ def test_loader_that_cannot_be_told_from_the_one_that_trained_is_loud(tmp_path, 
 def test_loader_that_trained_must_match(tmp_path, change):
     with pytest.raises(abreast.AbreastError, match=r"of loader \d is|has started afresh"):
         save_and_resume(tmp_path, *change.split(), stop=4)
+
+
+@on(2)
+def test_training_loader_that_comes_too_late_to_continue_is_warned_of(tmp_path):
+    def start():
+        run, model = abreast.Run(), mlp()
+        return run, *run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    run, model, optimizer = start()
+    for batch in run.prepare(shuffled()):
+        run.backward(mse(model, batch))
+        optimizer.step()
+    run.save(tmp_path)
+    run.close()
+    run, *_ = start()
+    run.load(tmp_path)
+    late, other = run.prepare(shuffled(), shuffled(30))
+    with pytest.warns(UserWarning, match="saved at epoch 1.*before run.load") as caught:
+        assert (other.epoch, late.epoch, late.epoch) == (0, 0, 0)
+    assert len(caught) == 1
+    run.close()

@@ -64,12 +64,14 @@ def restore(
         else:  # its number may be a restored loader's, whose order it would then repeat
             position.history.number = seeds.number_next_loader()
     loading.doubtful = pairing.doubtful()
+    unpaired = [loader for number, loader in enumerate(loaders) if number not in continued.values()]
     loading.unclaimed = [
         loader
-        for number, loader in enumerate(loaders)
-        if number not in continued.values()
-        and loader.place.draws is not None
-        and (same_workers or loader.signature["split"] != "none")
+        for loader in unpaired
+        if loader.place.draws is not None and (same_workers or loader.signature["split"] != "none")
+    ]
+    loading.between_epochs = [
+        loader for loader in unpaired if loader.place.draws is None and loader.history.has_trained
     ]
     source = own if same_streams else saved["workers"][0]
     rng.set_state(copied(source["random"]), workers.device)

@@ -27,6 +27,7 @@ class Loading:
         self.scopes = RandomScopes(device)
         self.looks = Looks(self.seeds, self.scopes, self.progress)
         self.unclaimed: list[SavedLoader] = []  # saved inside a pass, and not yet prepared by this script
+        self.between_epochs: list[SavedLoader] = []  # those that trained, and are not yet prepared either
         # Numbers of loaders that a load has left at their start, though one may be the loader that trained.
         self.doubtful: set[int] = set()
 
@@ -45,4 +46,6 @@ class Loading:
                     "this loader continues the one that was saved in its last turn, and so its first pass is "
                     "empty; if the script has gone on to the next epoch, save after the loop over the loader"
                 )
+        elif likes := [old for old in self.between_epochs if old.signature == source.signature()]:
+            position.epoch_of_its_like = likes[-1].place.epoch
         return position

@@ -41,6 +41,7 @@ class Position:
         self.length = Length(source)
         self.history = History(number)
         self.latest: Pass | None = None
+        self.epoch_of_its_like = 0  # in a checkpoint that was loaded before this loader was prepared
         self._progress = progress
         self._scopes = scopes
         self._looks = looks
@@ -71,6 +72,7 @@ class Position:
         """Number the next pass. A loaded place inside that same epoch is kept."""
         loaded = self._pending_place
         self._remember_training()
+        self.epoch_of_its_like = 0
         self._loaded = loaded if loaded is not None and loaded.epoch == epoch else None
         self._first_epoch, self._looks_as_epochs, self._passes = epoch, 0, []
         self.source.set_epoch(epoch)
@@ -79,6 +81,12 @@ class Position:
         """The script has reached its loop over the epochs, so the looks that come before it are over."""
         self._looks_to_repeat = 0
         self._looks.note_epoch_read()
+        if self.epoch_of_its_like and self._last_epoch is None:
+            warn(
+                "this loader starts at epoch 0, though one like it was saved at epoch "
+                f"{self.epoch_of_its_like}; if it is to continue that one, prepare it before run.load"
+            )
+            self.epoch_of_its_like = 0
 
     def note_iter(self) -> None:
         """The script has called `iter`. The pass itself begins with the first batch."""
@@ -166,7 +174,7 @@ class Position:
     def restore(self, place: Place, history: History) -> None:
         assert place.source is not None
         self._looks_to_repeat = max(history.looks_before_training - self.history.looks_before_training, 0)
-        self.history = history
+        self.history, self.epoch_of_its_like = history, 0
         self._first_epoch, self._looks_as_epochs, self._loaded = place.epoch, 0, place
         self._passes, self.latest = [], None
         self.source.set_epoch(place.epoch)
