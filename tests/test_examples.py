@@ -154,11 +154,16 @@ def test_smollm_trains_alike_whole_and_sharded_and_is_exported(tmp_path):
 def test_lora_ends_at_the_same_adapter_when_it_is_resumed_on_sharded_workers(tmp_path):
     from peft import AutoPeftModelForCausalLM
 
-    arguments = ["finetune_lora.py", "--steps", 6, "--output", tmp_path]
-    call(1, output_of, *arguments)
+    def losses_on(workers, *options):
+        script = [EXAMPLES / "finetune_lora.py", "--steps", 5, "--output", tmp_path, *options]
+        result = cli("launch", "--cpu", "-n", workers, *script, timeout=400)
+        assert result.returncode == 0, result.stderr
+        return re.findall(r"'loss': '?([\d.]+)", result.stdout)
+
+    first = losses_on(1)
     expected = load_file(tmp_path / "adapter_model.safetensors")
-    shutil.rmtree(tmp_path / "checkpoint-6")
-    assert call(2, output_of, *arguments, "--shard")[0].count("'loss'") == 2
+    shutil.rmtree(tmp_path / "checkpoint-5")
+    assert losses_on(2, "--shard") == first[4:] and float(first[4]) < float(first[0])
     assert_close(load_file(tmp_path / "adapter_model.safetensors"), expected, 1e-4)
     assert AutoPeftModelForCausalLM.from_pretrained(tmp_path).peft_config["default"].r == 8
 
