@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 import torch
 from datasets import Dataset
+from datasets.exceptions import DatasetGenerationError
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, set_seed
 from transformers.trainer_utils import get_last_checkpoint
@@ -38,6 +39,10 @@ chats = [
     }
     for status in HTTPStatus
 ]
+try:
+    data = Dataset.from_json(args.data) if args.data else Dataset.from_list(chats)
+except (OSError, DatasetGenerationError, StopIteration) as error:  # the last is for an empty file
+    parser.error(f"cannot read {args.data} ({error.__cause__ or error!r}); give one JSON object on each line")
 
 config = SFTConfig(
     args.output,
@@ -53,7 +58,7 @@ set_seed(config.seed)  # the adapter's first weights are drawn before the Traine
 trainer = Trainer(
     model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
     args=config,
-    train_dataset=Dataset.from_json(args.data) if args.data else Dataset.from_list(chats),
+    train_dataset=data,
     peft_config=LoraConfig(r=8, lora_dropout=0.05, task_type="CAUSAL_LM"),
     global_batch_size=12,
     run_options={"shard_parameters": args.shard},
