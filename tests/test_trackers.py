@@ -93,6 +93,22 @@ def test_a_store_that_mlflow_cannot_use_is_explained(tmp_path):
                     run.log({"loss": 1})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trackers", "log_dir", "note"),
+    [
+        ("tensorboard", "file", "tensorboard tracker could not start; .*log_dir"),
+        ((), "file", "jsonl tracker could not log; .*log_dir"),
+        ("mlflow", "logs", "mlflow tracker could not log; .*allows the names"),
+    ],
+)
+def test_a_tracker_that_fails_is_named_with_a_cure(tmp_path, trackers, log_dir, note):
+    (tmp_path / "file").touch()
+    with offline(tmp_path), abreast.Run(trackers=trackers, log_dir=log_dir) as run:
+        with pytest.raises(Exception, match=note):
+            run.log({"accuracy@1": 1})
+
+
 @on(2)
 @pytest.mark.parametrize("library", ["tensorboard", "wandb", "mlflow"])
 def test_a_library_that_one_worker_lacks_is_named_on_all(library):

@@ -36,10 +36,12 @@ class Log(Observer):
 
     def on_log(self, values: Mapping[str, object], step: int | None) -> None:
         while self._waiting:
-            self._waiting[0].start()
+            with self._waiting[0].explaining("start"):
+                self._waiting[0].start()
             self._started.append(self._waiting.pop(0))
         for tracker in self._started:
-            tracker.log(values, step)
+            with tracker.explaining("log"):
+                tracker.log(values, step)
         for function in self._functions:
             function(copy.deepcopy(dict(values)), step)
 

@@ -1,10 +1,11 @@
 """`accelerate.tracking`, and the trackers of one `Accelerator`."""
 
+import contextlib
 import enum
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,39 +67,48 @@ def on_main_process(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 AnyTracker = trackers.Tracker | GeneralTracker
-LogWith = str | GeneralTracker | Sequence[str | GeneralTracker] | None
+LogWith = str | GeneralTracker | Iterable[str | GeneralTracker] | None
 
 
 class Tracking:
     """Making it checks `log_with`, on every process. Only the main process starts trackers."""
 
     def __init__(self, log_with: LogWith) -> None:
-        given = [] if log_with is None else log_with if isinstance(log_with, (list, tuple)) else [log_with]
-        self.chosen: list[str | GeneralTracker] = []
+        self.choose(log_with)
+        self.started: list[AnyTracker] = []  # scripts add their own, and take some out
+        self._unlisted: list[AnyTracker] = []
+        self._finished: list[AnyTracker] = []
+
+    def choose(self, log_with: LogWith) -> None:
+        is_several = isinstance(log_with, Iterable) and not isinstance(log_with, (str, Mapping))
+        given: list[object] = [] if log_with is None else [*log_with] if is_several else [log_with]  # type: ignore[misc]
+        chosen: list[str | GeneralTracker] = []
         for choice in given:
-            self.chosen += [item for item in _expand(choice) if item not in self.chosen]
-        self.started: list[AnyTracker] = []
-        self._unfinished: list[AnyTracker] = []
+            chosen += [item for item in _expand(choice) if item not in chosen]
+        self.chosen = chosen
         # These also write metrics.jsonl, but scripts that walk `trackers` expect only those they named.
         self._adds_jsonl = ("tensorboard" in given or "all" in given) and "jsonl" not in given
-        self._unlisted: list[AnyTracker] = []
 
-    def start(
-        self, project: str, root: str | None, config: Mapping[str, object] | None, options: Options
-    ) -> None:
-        """It replaces the trackers of an earlier call."""
-        self.finish()
+    def start(self, project: str, root: str | None, config: Any, options: Options) -> None:
+        """It replaces the trackers of an earlier call, and keeps those that the script has added."""
+        settings = _as_settings(config)
+        added = [t for t in self.started if isinstance(t, GeneralTracker) and t not in self.chosen]
+        self._finish([tracker for tracker in self.started if tracker not in added])
         self.started.clear()
+        self._finished.clear()
         folder = Path(root or "logs", project).expanduser()
-        for choice in self.chosen:
+        for choice in (*added, *self.chosen):
             tracker = _make(choice, project, folder, options) if isinstance(choice, str) else choice
-            tracker.start()
+            with _explaining(tracker, "start"):
+                tracker.start()
             self.started.append(tracker)
-            self._unfinished.append(tracker)
         self._unlisted = [trackers.JsonLinesTracker(folder)] if self._adds_jsonl else []
-        if config:
+        if settings:
             for tracker in (*self.started, *self._unlisted):
-                tracker.store_init_configuration(config)
+                with _explaining(tracker, "store the configuration"):
+                    tracker.store_init_configuration(
+                        config if isinstance(tracker, GeneralTracker) else settings
+                    )
 
     def get(self, name: str, unwrap: bool) -> Any:
         if not self.started:
@@ -112,11 +122,31 @@ class Tracking:
     def log(self, values: Mapping[str, object], step: int | None, options: Options) -> None:
         check_is_mapping(values)
         for tracker in (*self._unlisted, *self.started):
-            tracker.log(values, step=step, **options.get(tracker.name, {}))
+            with _explaining(tracker, "log"):
+                tracker.log(values, step=trackers.plain(step), **options.get(tracker.name, {}))
 
     def finish(self) -> None:
-        unfinished, self._unfinished = self._unfinished, []
+        self._finish(self.started)
+
+    def _finish(self, chosen: Sequence[AnyTracker]) -> None:
+        unfinished = [tracker for tracker in chosen if tracker not in self._finished]
+        self._finished += unfinished
         trackers.finish_all(tracker.finish for tracker in unfinished)
+
+
+def _explaining(tracker: AnyTracker, action: str) -> contextlib.AbstractContextManager[None]:
+    return tracker.explaining(action) if isinstance(tracker, trackers.Tracker) else contextlib.nullcontext()
+
+
+def _as_settings(config: object) -> Mapping[str, object]:
+    """Scripts that were written for W&B pass their `argparse.Namespace` or dataclass as it is."""
+    if config is None:
+        return {}
+    if isinstance(config, Mapping):
+        return config
+    if not hasattr(config, "__dict__"):
+        raise TypeError(f"config is a {type(config).__name__}; give init_trackers a dict, such as vars(args)")
+    return vars(config)
 
 
 def _expand(choice: object) -> Sequence[str | GeneralTracker]:

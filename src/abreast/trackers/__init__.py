@@ -1,6 +1,6 @@
 """Where logged values go. `Run` and `abreast.compat` both write through these classes."""
 
-from abreast.trackers.base import Tracker, check_installed, finish_all, is_installed, plain_values
+from abreast.trackers.base import Tracker, check_installed, finish_all, is_installed, plain, plain_values
 from abreast.trackers.jsonl import JsonLinesTracker
 from abreast.trackers.mlflow import MLflowTracker
 from abreast.trackers.tensorboard import TensorBoardTracker
@@ -19,5 +19,6 @@ __all__ = [
     "check_installed",
     "finish_all",
     "is_installed",
+    "plain",
     "plain_values",
 ]

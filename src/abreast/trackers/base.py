@@ -4,7 +4,7 @@ import abc
 import contextlib
 import importlib.util
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from abreast.errors import warn
@@ -18,6 +18,7 @@ class Tracker(abc.ABC):
     """
 
     name: ClassVar[str]
+    cure: ClassVar[str]  # for an error of its library
 
     def __init__(self) -> None:
         self._left_out: set[str] = set()
@@ -40,6 +41,15 @@ class Tracker(abc.ABC):
 
     @abc.abstractmethod
     def finish(self, failed: bool = False) -> None: ...
+
+    @contextlib.contextmanager
+    def explaining(self, action: str) -> Iterator[None]:
+        """An error in here gets a note, since the libraries' own seldom say what to change."""
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"abreast: the {self.name} tracker could not {action}; {self.cure}")
+            raise
 
     def _leave_out(self, name: str, value: object, takes: str) -> None:
         """It warns once for each name, since another tracker of the same call may take the value."""

@@ -15,6 +15,7 @@ class JsonLinesTracker(Tracker):
     """It appends a line for each call, and keeps no file open."""
 
     name = "jsonl"
+    cure = "check that its folder (log_dir, or an Accelerator's logging_dir) is writable and has space"
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class JsonLinesTracker(Tracker):
         record = {"step": plain(step), "time": round(time.time(), 3)}
         for name, value in values.items():
             if fits_json(value := plain(value)):
-                record[name] = value
+                record[str(name)] = value
             else:
                 self._leave_out(name, value, "numbers, tensors and text")
         self._path.parent.mkdir(parents=True, exist_ok=True)

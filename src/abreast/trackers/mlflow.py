@@ -19,6 +19,10 @@ class MLflowTracker(Tracker):
     """
 
     name = "mlflow"
+    cure = (
+        "check that MLFLOW_TRACKING_URI names your server or store, and that MLflow allows the names and "
+        "options. A local database needs the package mlflow, not mlflow-skinny"
+    )
     active_run: "ActiveRun"
 
     def __init__(
@@ -48,16 +52,7 @@ class MLflowTracker(Tracker):
 
         active = mlflow.active_run() if self._adopt else None
         self._is_ours = active is None
-        try:
-            self.active_run = active or mlflow.start_run(
-                experiment_id=self._find_experiment(), **self._options
-            )
-        except mlflow.MlflowException as error:
-            error.add_note(
-                "abreast: MLflow could not start a run; check that MLFLOW_TRACKING_URI names your server "
-                "or store. A local database needs the package mlflow, not mlflow-skinny"
-            )
-            raise
+        self.active_run = active or mlflow.start_run(experiment_id=self._find_experiment(), **self._options)
 
     def store_init_configuration(self, values: Mapping[str, object]) -> None:
         import mlflow

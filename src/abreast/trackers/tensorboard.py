@@ -14,6 +14,7 @@ class TensorBoardTracker(Tracker):
     """`options` go to torch's `SummaryWriter`."""
 
     name = "tensorboard"
+    cure = "check its options, and that its folder (log_dir, or an Accelerator's logging_dir) is writable"
     writer: "SummaryWriter"
 
     def __init__(self, folder: Path, **options: Any) -> None:
@@ -38,8 +39,8 @@ class TensorBoardTracker(Tracker):
 
     def log(self, values: Mapping[str, object], step: int | None = None, **options: Any) -> None:
         """A dict of numbers makes one chart with several curves."""
-        for name, given in values.items():
-            value = plain(given)
+        for key, given in values.items():
+            name, value = str(key), plain(given)
             if isinstance(value, (int, float)):
                 self.writer.add_scalar(name, value, step, **options)
             elif isinstance(value, dict) and all(isinstance(item, (int, float)) for item in value.values()):

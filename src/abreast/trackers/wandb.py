@@ -13,6 +13,7 @@ class WandBTracker(Tracker):
     """`options` go to `wandb.init`. With `adopt`, a run that the script has started is used and left open."""
 
     name = "wandb"
+    cure = "check `wandb login` and the options, or set WANDB_MODE=offline to keep the run on this machine"
     run: "Run"
 
     def __init__(self, adopt: bool = False, /, **options: Any) -> None:
@@ -30,14 +31,7 @@ class WandBTracker(Tracker):
 
         active = wandb.run if self._adopt else None
         self._is_ours = active is None
-        try:
-            self.run = wandb.init(**self._options) if active is None else active
-        except wandb.Error as error:
-            error.add_note(
-                "abreast: W&B could not start a run; check `wandb login` and the options, or set "
-                "WANDB_MODE=offline to keep the run on this machine"
-            )
-            raise
+        self.run = wandb.init(**self._options) if active is None else active
 
     def store_init_configuration(self, values: Mapping[str, object]) -> None:
         self.run.config.update(dict(values), allow_val_change=True)
