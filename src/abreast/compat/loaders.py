@@ -1,5 +1,6 @@
 """The loader that `Accelerator.prepare` returns."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.compat.options import DataLoaderConfiguration
+from abreast.compat.persistent_seed import PersistentSeed
 from abreast.compat.sharding import BatchSamplerShard, StreamShard, dispatch
 from abreast.data.source import sampler_chain, set_dataset_epoch, unchanged
 from abreast.data.turn import Batch, count_samples
@@ -59,6 +61,7 @@ class PreparedLoader(DataLoader[Any]):
         self._num_yielded = 0  # in this pass, with those that were skipped
         self._resume_at = 0  # the batch at which a stateful loader's next pass starts
         self._seeded_each_pass: torch.Generator | None = None
+        self._persistent_seed = PersistentSeed(source)
         size = source.batch_size or getattr(source.batch_sampler, "batch_size", None)
         if self._split and workers.size > 1 and (size is None or size % workers.size):
             raise ValueError(
@@ -118,6 +121,7 @@ class PreparedLoader(DataLoader[Any]):
         self._seed_stateful_pass(is_resumed=self._resume_at > 0)
         self._start = [generator.get_state() for generator in self._generators]
         self._num_yielded, self._resume_at = skip, 0
+        self._persistent_seed.begin_pass()
         self.end_of_dataloader = False
         self._shared.active.append(self)
         try:
@@ -141,12 +145,13 @@ class PreparedLoader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Inside an epoch it has the generators of its start, so that skipping meets the same order."""
-        if self._start is not None and not self.end_of_dataloader:
+        is_inside = self._start is not None and not self.end_of_dataloader
+        if self._start is not None and is_inside:
             iteration, generators, place = self.iteration, self._start, self._num_yielded
         else:
             generators = [generator.get_state() for generator in self._generators]
             iteration, place = self.iteration + (self._start is not None), self._resume_at
-        state = {"iteration": iteration, "generators": generators}
+        state = {"iteration": iteration, "generators": generators} | self._persistent_seed.describe(is_inside)
         if self.use_stateful_dataloader:
             state |= {"num_yielded": place, "batching": self._batching}
         return state
@@ -169,6 +174,7 @@ class PreparedLoader(DataLoader[Any]):
         self.check_state(state)
         self.iteration, self._start, self._first_workers_seed = state["iteration"], None, None
         self._resume_at = state["num_yielded"] if self.use_stateful_dataloader else 0
+        self._persistent_seed.restore(state)
         # One process draws from the global generator, and so has none here.
         for generator, saved in zip(self._generators, state["generators"], strict=False):
             generator.set_state(saved.clone())
@@ -203,14 +209,15 @@ class PreparedLoader(DataLoader[Any]):
         if self.shard is not None:
             self.shard.skip = skip
             self.shard.issued.clear()
-            for data in super().__iter__():
+            for data in self._persistent_seed.open(self, super().__iter__):
                 share = self.shard.issued.popleft()
                 rows = count_samples(data) if self.batch_sampler is None else 1
                 yield Batch(data, rows * len(share.items), rows * share.num_real)
         elif self._stream is not None:
             yield from itertools.islice(itertools.starmap(Batch, self._stream), skip, None)
         else:
-            batches = dispatch(lambda: iter(self._source), self._workers, self._split, self._source.drop_last)
+            read = functools.partial(self._persistent_seed.open, self._source, self._source.__iter__)
+            batches = dispatch(read, self._workers, self._split, self._source.drop_last)
             yield from itertools.islice(batches, skip, None)
 
     def _share_order(self, config: DataLoaderConfiguration) -> None:
