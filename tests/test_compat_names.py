@@ -145,6 +145,28 @@ def test_local_sgd():
     assert_close(*both(script))
 
 
+@pytest.mark.slow
+@on(2)
+def test_local_sgd_with_accumulation_and_with_the_wrong_model():
+    def script(library):
+        accelerator, model = library.Accelerator(cpu=on_cpu(), gradient_accumulation_steps=2), mlp()
+        optimizer, loader = torch.optim.Adam(model.parameters(), 0.01), DataLoader(samples(19), 2)
+        prepared, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        local_sgd = importlib.import_module(f"{library.__name__}.local_sgd")
+        with pytest.raises((AttributeError, TypeError), match=r"no_sync|accelerator\.prepare returned"):
+            local_sgd.LocalSGD(accelerator, model, 3).__enter__()
+        with local_sgd.LocalSGD(accelerator, prepared, 3) as local:
+            for batch in loader:
+                with accelerator.accumulate(prepared):
+                    accelerator.backward(mse(prepared, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    local.step()
+        return snapshot(model)
+
+    assert_close(*both(script))
+
+
 @on(2)
 def test_autocast_options():
     class Probe(nn.Linear):
@@ -204,6 +226,7 @@ def test_environment(given):
         ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "auto", ValueError),
         ("ACCELERATE_USE_DEEPSPEED", "true", NotImplementedError),
         ("ACCELERATE_USE_FSDP", "True", NotImplementedError),
+        ("ACCELERATE_TORCH_DEVICE", "cuda:1", NotImplementedError),
         ("ACCELERATE_DYNAMO_BACKEND", "INDUCTOR", NotImplementedError),
     ],
 )
@@ -246,6 +269,27 @@ def test_find_executable_batch_size():
         raise RuntimeError("another fault")
 
     assert_close(*both(script))
+
+
+@pytest.mark.slow
+@on(2)
+def test_running_out_of_memory_inside_backward():
+    accelerator, kept = compat.Accelerator(cpu=on_cpu()), mlp()
+
+    def no_memory(gradient):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    @compat.find_executable_batch_size(starting_batch_size=3)
+    def train(batch_size, module):
+        accelerator.free_memory()
+        model = accelerator.prepare(module)
+        model.zero_grad()
+        x, y = own_batch()
+        with module[0].weight.register_hook(no_memory if batch_size > 1 else lambda gradient: None):
+            accelerator.backward(mse(model, (x, y)))
+        return gradients(model)
+
+    assert_close(train(kept), train(mlp()))
 
 
 @on(2)

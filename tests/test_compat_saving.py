@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -186,6 +187,128 @@ def test_hooks_of_other_processes_write_too_and_handles_remove(tmp_path):
     assert names(tmp_path / "with/parts") == ["0", "1"] and not (tmp_path / "without/parts").exists()
 
 
+@pytest.mark.slow
+@on(2)
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_main_processes_files_stay_when_all_write_the_same_names(tmp_path, first):
+    accelerator, version = compat.Accelerator(cpu=on_cpu()), 0
+    accelerator.prepare(mlp())
+
+    def hook(models, weights, folder):
+        Path(folder, "adapter").mkdir()
+        for name in ("adapter/config", f"adapter/own-{rank()}"):
+            Path(folder, name).write_text(f"{version} by {rank()}")
+
+    accelerator.register_save_state_pre_hook(hook)
+    accelerator.register_load_state_pre_hook(lambda models, folder: None)
+    for version in (1, 2):
+        for turn in (first, 1 - first):
+            if rank() == turn:
+                accelerator.save_state(tmp_path / "state")
+            if version == 2 or turn != first:  # a kill between the two leaves a state that loads
+                accelerator.load_state(tmp_path / "state")
+            everyone(None)
+        found = {path.name: path.read_text() for path in (tmp_path / "state/adapter").iterdir()}
+        assert found == {"config": f"{version} by 0", "own-0": f"{version} by 0", "own-1": f"{version} by 1"}
+        assert not list(tmp_path.rglob(".*"))
+        everyone(None)
+
+
+def numbered(library, root, limit=None):
+    project = library.utils.ProjectConfiguration(
+        str(root), automatic_checkpoint_naming=True, total_limit=limit
+    )
+    accelerator = library.Accelerator(cpu=on_cpu(), project_config=project)
+    accelerator.prepare(mlp())
+    return accelerator
+
+
+@pytest.mark.slow
+@on(2)
+def test_a_restart_does_not_overwrite_numbered_folders(tmp_path):
+    numbered(compat, tmp_path).save_state()
+    everyone(None)
+    listed, again = sorted(tmp_path.rglob("*")), numbered(compat, tmp_path)
+    with pytest.raises(CheckpointError, match=r"checkpoint_0 holds an earlier state.*iteration = 1"):
+        again.save_state()
+    everyone(None)
+    assert sorted(tmp_path.rglob("*")) == listed
+    again.load_state()
+    if rank():  # and the job is killed before the main process has saved
+        again.save_state()
+    everyone(None)
+    resumed = numbered(compat, tmp_path)
+    resumed.load_state()
+    for turn in (0, 1):
+        if rank() == turn:
+            assert resumed.save_state().endswith("checkpoint_1")
+        everyone(None)
+
+
+@pytest.mark.slow
+@on(1)
+@pytest.mark.parametrize("limit", [None, 1, 2, 3])
+@pytest.mark.parametrize("earlier", [2, 5])
+def test_a_restart_keeps_the_numbered_folders_that_accelerate_keeps(tmp_path, limit, earlier):
+    def script(library):
+        root, seen = tmp_path / library.__name__, []
+        for count in (earlier, 2):
+            accelerator = numbered(library, root, limit)
+            accelerator.register_save_state_pre_hook(lambda *_, a=accelerator: seen.append(a.save_iteration))
+            for _ in range(count):
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        accelerator.save_state()
+                except (ValueError, CheckpointError):
+                    return seen
+                seen.append(names(root / "checkpoints"))
+        return seen
+
+    theirs, ours = both(script)
+    assert ours == theirs
+
+
+def test_numbered_folders_in_the_home_folder_and_higher_ones_from_earlier(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    accelerator = numbered(compat, "~/run", 2)
+    with pytest.raises(FileNotFoundError, match=r"no saved state in .* leave the call out"):
+        accelerator.load_state()
+    for _ in range(3):
+        accelerator.save_state()
+    assert names(tmp_path / "run/checkpoints") == ["checkpoint_1", "checkpoint_2"]
+    with pytest.warns(UserWarning, match=r"checkpoint_2 is from earlier.*iteration = 3"):
+        numbered(compat, "~/run", 2).save_state()
+
+
+@pytest.mark.slow
+@on(2)
+def test_the_main_process_may_replace_the_empty_folder_that_another_has_just_made(tmp_path):
+    job, mkdir, lost = Job(hooks=False), os.mkdir, []
+
+    def losing_once(path, *args):
+        if Path(path).name == "process-1" and Path(path).parent.exists() and not lost:
+            lost.append(path)
+            raise FileNotFoundError
+        mkdir(path, *args)
+
+    with mock.patch("os.mkdir", losing_once):
+        for turn in (1, 0):
+            if rank() == turn:
+                job.accelerator.save_state(tmp_path / "state")
+            everyone(None)
+    assert len(lost) == rank()
+    job.accelerator.load_state(tmp_path / "state")
+
+
+def test_a_checkpoint_may_be_named_directly(tmp_path):
+    job = Job()
+    saved = job.train()
+    job.accelerator.save_state(tmp_path)
+    job.train()
+    job.accelerator.load_state(next(tmp_path.glob("checkpoint-*")))
+    assert_close(job.state(), saved, 0)
+
+
 def test_a_hook_may_own_model_safetensors_or_drop_keys(tmp_path):
     accelerator = compat.Accelerator()
     model = accelerator.prepare(mlp())
@@ -252,6 +375,41 @@ def test_a_stateful_loader_resumes_at_every_batch(tmp_path, kind):
         accelerator.save_state(tmp_path / f"again-{done}")
         accelerator.load_state(tmp_path / f"again-{done}")
         assert [batch.tolist() for batch in loader] == seen[done : 3 if done < 3 else 6]
+
+
+@pytest.mark.slow
+@on(1, 2)
+@pytest.mark.parametrize("dispatch", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "generator", "persistent workers"])
+def test_a_stateful_loader_resumes_across_epochs_with_accumulation(tmp_path, kind, dispatch):
+    def begin():
+        compat.set_seed(0)
+        options = {} if kind == "plain" else {"generator": torch.Generator().manual_seed(1)}
+        if kind == "persistent workers":
+            options |= {"num_workers": 1, "persistent_workers": True}
+        source = DataLoader(range(10 * size()), 2, shuffle=True, **options)
+        accelerator, loader = stateful(compat, source, dispatch_batches=dispatch)
+        accelerator.gradient_accumulation_steps = 2
+        return accelerator, loader
+
+    def turns(accelerator, loader, epochs):
+        for _ in range(epochs):
+            for batch in loader:
+                with accelerator.accumulate():
+                    turn = batch.tolist(), accelerator.sync_gradients
+                yield turn
+
+    (first, first_loader), seen = begin(), []
+    for turn in turns(first, first_loader, 3):
+        seen.append(turn)
+        first.save_state(tmp_path / str(len(seen)))
+    for done in (2, 5, 7):
+        # The global generator gives the later orders, and a resume draws from it once more.
+        is_global = kind == "plain" and (dispatch or size() == 1)
+        end = (done // 5 + 1) * 5 if is_global else 15
+        for accelerator, loader in (begin(), (first, first_loader)):
+            accelerator.load_state(tmp_path / str(done))
+            assert list(turns(accelerator, loader, end // 5 - done // 5)) == seen[done:end]
 
 
 def test_a_stateful_loader_refuses_a_place_that_means_something_else(tmp_path):

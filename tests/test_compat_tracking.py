@@ -1,5 +1,6 @@
 """An accelerator's trackers record what Accelerate's do."""
 
+import argparse
 import json
 import sys
 import warnings
@@ -115,6 +116,44 @@ def test_a_tracker_of_the_scripts_own():
 
     theirs, ours = both(script)
     assert ours == theirs and len(ours[0]) == (4 if rank() == 0 else 0)
+
+
+@pytest.mark.slow
+def test_a_namespace_as_configuration_and_a_tensor_as_step(tmp_path):
+    with offline(tmp_path):
+        accelerator = compat.Accelerator(log_with={"wandb", "mlflow"})
+        with pytest.raises(TypeError, match=r"config is a list; .* vars\(args\)"):
+            accelerator.init_trackers("trial", [1])
+        accelerator.init_trackers("trial", argparse.Namespace(rate=0.5))
+        accelerator.log({"loss": torch.tensor(float("inf"))}, step=torch.tensor(7))
+        accelerator.end_training()
+        (stored,), (run,) = mlflow_runs(tmp_path), wandb_runs(tmp_path)
+    assert (stored["parameters"], stored["metrics"]) == ({"rate": "0.5"}, {"loss": [(7, float("inf"))]})
+    assert (run["config"], run["rows"]) == ({"rate": 0.5}, [{"step": 7, "loss": float("inf")}])
+
+
+def test_scripts_may_assign_and_extend_the_lists_of_trackers(tmp_path):
+    accelerator = compat.Accelerator(project_dir=tmp_path)
+    early, late = (mock.Mock(compat.tracking.GeneralTracker) for _ in range(2))
+    early.name, late.name = "early", "late"
+    accelerator.log_with = ["jsonl"]
+    accelerator.trackers.append(early)
+    accelerator.init_trackers("trial")
+    accelerator.trackers = [*accelerator.trackers, late]
+    accelerator.log({1: 2})
+    accelerator.end_training()
+    accelerator.end_training()
+    assert [call[0] for call in early.method_calls] == ["start", "log", "finish"]
+    assert [call[0] for call in late.method_calls] == ["log", "finish"]
+    assert json.loads((tmp_path / "trial/metrics.jsonl").read_text())["1"] == 2
+
+
+def test_a_tracker_that_cannot_write_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    accelerator = compat.Accelerator(log_with="jsonl", project_dir=tmp_path / "file")
+    accelerator.init_trackers("trial")
+    with pytest.raises(OSError, match=r"the jsonl tracker could not log; .*logging_dir"):
+        accelerator.log({"loss": 1})
 
 
 def test_all_means_those_that_are_installed_and_a_named_one_must_be():

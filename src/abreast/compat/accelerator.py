@@ -1,6 +1,5 @@
 """`Accelerator`."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
@@ -10,14 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.hooks import RemovableHandle
 
 from abreast import _torch, supervision
 from abreast.comm import Call, Op
-from abreast.compat import environment, model_files, operations
+from abreast.compat import environment, operations
 from abreast.compat.accumulation import Accumulation, GradientState
 from abreast.compat.joining import joined
 from abreast.compat.loaders import PreparedLoader, skip_first_batches
@@ -33,22 +30,21 @@ from abreast.compat.options import (
 )
 from abreast.compat.precision import MixedPrecisionForward, autocast
 from abreast.compat.prepared import Prepared
-from abreast.compat.saved_state import LoadHook, Training
-from abreast.compat.saving import SaveHook, Saver
-from abreast.compat.state import AcceleratorState, Process
-from abreast.compat.tracking import LogWith, Options, Tracking
+from abreast.compat.saved_state import Training
+from abreast.compat.saving_methods import SavingMethods
+from abreast.compat.state import AcceleratorState
+from abreast.compat.tracking import AnyTracker, GeneralTracker, LogWith, Options, Tracking
 from abreast.compat.utils.memory import release_memory
-from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica
-from abreast.errors import check_choice, check_count
+from abreast.compat.wrappers import AcceleratedOptimizer, AcceleratedScheduler, Replica, unwrapped
+from abreast.errors import check_count
 from abreast.nested import map_tensors
 from abreast.optim.clip import clip_grad_norm_
 from abreast.optim.prepared import move_state
-from abreast.stateful import Stateful
 
 _DEFAULTS_OF_OTHERS = (("dynamo_backend", "no"), ("rng_types", ["generator"]))  # arguments that we lack
 
 
-class Accelerator(Process):
+class Accelerator(SavingMethods):
     """Accelerate's class, for hand-written loops: a loader's batch is each process's batch, gradients
     are plain means over processes, and the last batches are padded."""
 
@@ -83,12 +79,10 @@ class Accelerator(Process):
         precision = environment.choose_precision(mixed_precision)
         plugin = environment.choose_accumulation(gradient_accumulation_steps, gradient_accumulation_plugin)
         self._handlers = handlers = Handlers.sort(kwargs_handlers or ())
-        self.project_configuration = project = project_config or ProjectConfiguration()
+        project = project_config or ProjectConfiguration()
         project.set_directories(project.project_dir or os.fspath(project_dir or "") or None)
-        if project.save_on_each_node:
-            raise unsupported("save_on_each_node", "save into a folder that all machines share")
+        super().__init__(project)
         self._tracking = Tracking(log_with)
-        self.log_with, self.trackers = self._tracking.chosen, self._tracking.started
 
         self.state = state = AcceleratorState.of_new_accelerator(cpu, precision, vars(handlers.group))
         self.device, self.num_processes, self.workers = state.device, state.num_processes, state.workers
@@ -108,8 +102,6 @@ class Accelerator(Process):
         # Scripts do read these and `_models`, private as they are in Accelerate.
         self._optimizers, self._schedulers = self._prepared.optimizers, self._prepared.schedulers
         self._dataloaders = self._prepared.loaders
-        self._save_hooks: collections.OrderedDict[int, SaveHook] = collections.OrderedDict()
-        self._load_hooks: collections.OrderedDict[int, LoadHook] = collections.OrderedDict()
         self._trigger = False
 
     def __getattr__(self, name: str) -> Any:
@@ -120,16 +112,24 @@ class Accelerator(Process):
         return self.state.distributed_type
 
     @property
-    def project_dir(self) -> str | None:
-        return self.project_configuration.project_dir
+    def log_with(self) -> list[str | GeneralTracker]:
+        return self._tracking.chosen
+
+    @log_with.setter
+    def log_with(self, value: LogWith) -> None:
+        self._tracking.choose(value)
+
+    @property
+    def trackers(self) -> list[AnyTracker]:
+        return self._tracking.started
+
+    @trackers.setter
+    def trackers(self, value: Iterable[AnyTracker]) -> None:
+        self._tracking.started = list(value)
 
     @property
     def logging_dir(self) -> str | None:
         return self.project_configuration.logging_dir
-
-    @property
-    def save_iteration(self) -> int:
-        return self.project_configuration.iteration
 
     @property
     def _models(self) -> list[torch.nn.Module]:
@@ -247,8 +247,7 @@ class Accelerator(Process):
     def unwrap_model(
         self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
     ) -> Any:
-        inner = _torch.compiler.uncompiled(model)
-        model = inner.module if isinstance(inner, Replica) else model
+        model = unwrapped(model)
         patch = vars(_torch.compiler.uncompiled(model)).get("forward")
         if not keep_fp32_wrapper and isinstance(patch, MixedPrecisionForward):
             patch.remove()
@@ -361,71 +360,10 @@ class Accelerator(Process):
 
     skip_first_batches = staticmethod(skip_first_batches)
 
-    def register_for_checkpointing(self, *objects: Stateful) -> None:
-        for item in objects:
-            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-                raise ValueError(
-                    f"cannot register a {type(item).__name__}; give it state_dict and load_state_dict"
-                )
-        self._prepared.registered += objects
-
-    def register_save_state_pre_hook(self, hook: SaveHook) -> RemovableHandle:
-        """`hook(models, weights, folder)` may write into `folder`, and pop the weights that it has saved."""
-        return _register(self._save_hooks, hook)
-
-    def register_load_state_pre_hook(self, hook: LoadHook) -> RemovableHandle:
-        """`hook(models, folder)` pops the models that it has loaded."""
-        return _register(self._load_hooks, hook)
-
-    def save_state(
-        self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True
-    ) -> str:
-        """Atomic, and in Abreast's format. It does not communicate, so the main process may call it alone."""
-        if not safe_serialization:
-            raise unsupported("safe_serialization=False", "checkpoints are always safetensors")
-        return self._saver().save(output_dir)
-
-    def load_state(
-        self,
-        input_dir: str | os.PathLike[str] | None = None,
-        *,
-        strict: bool = True,
-        map_location: str | None = None,
-        **others: Any,
-    ) -> None:
-        """Tensors go straight to where the prepared objects are, which serves either `map_location`."""
-        check_choice("map_location", map_location, (None, "cpu", "on_device"))
-        if given := [name for name, value in others.items() if value is not None]:
-            raise unsupported(f"load_state({given[0]}=...)", "leave it out; no pickle is read")
-        self._saver().load(input_dir, strict)
-
-    def save_model(
-        self,
-        model: torch.nn.Module,
-        save_directory: str | os.PathLike[str],
-        max_shard_size: int | str = "10GB",
-        safe_serialization: bool = True,
-    ) -> None:
-        """The main process writes the weights. It does not communicate."""
-        state = self.unwrap_model(model, keep_torch_compile=False).state_dict()
-        max_bytes = model_files.parse_size(max_shard_size)
-        model_files.check_can_save(state, save_directory)
-        if self.is_main_process:
-            model_files.save(state, Path(save_directory).expanduser(), max_bytes, safe_serialization)
-
-    def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
-        return (self.unwrap_model(model) if unwrap else model).state_dict()
-
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        if self.is_main_process and safe_serialization:
-            safetensors.torch.save_file(obj, f, {"format": "pt"})
-        elif self.is_main_process:
-            torch.save(obj, f)
-
     def init_trackers(
         self,
         project_name: str,
-        config: Mapping[str, object] | None = None,
+        config: object = None,
         init_kwargs: Options | None = None,
     ) -> None:
         """`init_kwargs` has options by tracker, and may name some that are not in use."""
@@ -460,15 +398,3 @@ class Accelerator(Process):
 
     def _training(self) -> Training:
         return Training(self.workers, self._prepared, self._accumulation, self.scaler)
-
-    def _saver(self) -> Saver:
-        hooks = list(self._save_hooks.values()), list(self._load_hooks.values())
-        return Saver(self._training(), self.project_configuration, *hooks)
-
-
-def _register(hooks: collections.OrderedDict[int, Any], hook: object) -> RemovableHandle:
-    if not callable(hook):
-        raise TypeError(f"the hook is a {type(hook).__name__}; give a function")
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle

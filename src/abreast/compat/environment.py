@@ -19,6 +19,10 @@ def refuse_other_engines() -> None:
     asked = [name for engine in _OTHER_ENGINES if flag(name := f"ACCELERATE_USE_{engine}")]
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
         asked.append("ACCELERATE_DYNAMO_BACKEND")
+    if device := os.environ.get("ACCELERATE_TORCH_DEVICE"):
+        raise unsupported(
+            f"ACCELERATE_TORCH_DEVICE={device}", "unset it, and use cpu=True or CUDA_VISIBLE_DEVICES"
+        )
     if asked:
         raise unsupported(f"{asked[0]}={os.environ[asked[0]]}", "unset it, or keep this script on Accelerate")
 

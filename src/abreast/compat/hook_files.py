@@ -7,10 +7,12 @@ checkpoint is published has changed nothing, and for one that dies after, `load_
 """
 
 import contextlib
+import functools
+import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypedDict
 
@@ -115,6 +117,41 @@ def move(source: Path, target: Path) -> None:
     for path in sorted(source.iterdir(), key=lambda path: folder.is_checkpoint_name(path.name)):
         move(path, target / path.name)
     source.rmdir()
+
+
+def add(source: Path, target: Path, left_out: Collection[str], replaces: bool) -> None:
+    """Give `target` the files of `source`, which is of no use afterwards."""
+    folders = [target]
+    for path in sorted(source.rglob("*")):
+        name = path.relative_to(source).as_posix()
+        if path.is_dir() and not path.is_symlink():
+            folders.append(target / name)
+            make_folder(folders[-1])
+        elif name not in left_out:
+            _twice(functools.partial(os.replace if replaces else _add_if_absent, path, target / name))
+    for path in folders:
+        files.sync(path)
+
+
+def make_folder(path: Path) -> None:
+    """Inside a folder that the main process may be moving into place."""
+    _twice(functools.partial(path.mkdir, parents=True, exist_ok=True))
+
+
+def _twice(make_entry: Callable[[], object]) -> None:
+    """A rename replaces a folder that is still empty, and an entry that is being made in it then fails."""
+    try:
+        make_entry()
+    except FileNotFoundError:
+        make_entry()
+
+
+def _add_if_absent(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):  # it is there, or the file system has no hard links
+        if not os.path.lexists(target):
+            source.replace(target)
 
 
 def _remove_if_empty(path: Path) -> None:

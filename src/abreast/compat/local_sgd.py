@@ -18,6 +18,11 @@ class LocalSGD:
         self.enabled = enabled and accelerator.use_distributed
         if enabled:
             check_count("local_sgd_steps", local_sgd_steps)
+        if self.enabled and not hasattr(model, "no_sync"):
+            raise TypeError(
+                f"LocalSGD cannot stop the gradients of this {type(model).__name__} from being averaged; "
+                "give it the model that accelerator.prepare returned"
+            )
         self.accelerator, self.model, self.local_sgd_steps = accelerator, model, local_sgd_steps
         self.num_steps = 0
         self._training_alone = contextlib.ExitStack()

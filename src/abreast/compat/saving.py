@@ -1,23 +1,23 @@
 """`save_state` and `load_state`, on the core's checkpoint store."""
 
+import contextlib
 import os
-import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from abreast import _torch
-from abreast.checkpoint import folder, locations
+from abreast.checkpoint import folder, format1, locations
 from abreast.checkpoint.lineage import Overwriting
 from abreast.checkpoint.snapshot import State
-from abreast.checkpoint.store import Store
+from abreast.checkpoint.store import NoCheckpointError, Store
 from abreast.checkpoint.writing import writing
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.compat import hook_files
-from abreast.compat.options import ProjectConfiguration
+from abreast.compat.numbered import NumberedFolders, checkpoints_in, own_folder
 from abreast.compat.saved_state import LoadedState, LoadHook, OwnState, SavedState, Training
 from abreast.compat.state import PartialState
 from abreast.errors import CheckpointError, warn
@@ -28,36 +28,36 @@ SaveHook = Callable[[list[torch.nn.Module], list[State], str], object]
 @dataclass
 class Saver:
     training: Training
-    project: ProjectConfiguration
+    numbered: NumberedFolders
     save_hooks: Sequence[SaveHook]
     load_hooks: Sequence[LoadHook]
 
     def save(self, output_dir: str | os.PathLike[str] | None) -> str:
-        project, rank = self.project, self.training.workers.rank
+        project, rank = self.numbered.project, self.training.workers.rank
         if project.automatic_checkpoint_naming:
-            output_dir = self._automatic_root() / f"checkpoint_{project.iteration}"
+            output_dir = self.numbered.take_next(rank)
         elif output_dir is None:
             raise ValueError(
                 "save_state needs output_dir, or a ProjectConfiguration with automatic_checkpoint_naming"
             )
-        project.iteration += 1
         destination = Path(os.path.abspath(locations.local_folder(output_dir)))
-        if rank:
-            self._save_own(destination)
-            return str(output_dir)
-        with hook_files.appearing_whole(destination) as root:
-            self._save_common(root, destination)
-        if project.automatic_checkpoint_naming and project.total_limit:
-            for _, path in self._automatic_folders()[: -project.total_limit]:
-                if path != output_dir and folder.newest_first(path):
-                    shutil.rmtree(path)
+        try:
+            if rank:
+                self._save_own(destination)
+            else:
+                with hook_files.appearing_whole(destination) as root:
+                    self._save_common(root, destination)
+        finally:  # hooks see the number of their own save, and a failure leaves all processes at the same one
+            project.iteration += 1
+        if project.automatic_checkpoint_naming and rank == 0:
+            self.numbered.prune(Path(output_dir))
         return str(output_dir)
 
     def _save_common(self, root: Path, destination: Path) -> None:
         """`root` is, or will become, `destination`."""
         weights = self._weights()
         draft = self._run_save_hooks(weights, root, destination)
-        earlier = _checkpoints_in(root)
+        earlier = checkpoints_in(root)
         try:
             if draft is not None and weights:  # as in Accelerate, the first model's take that name
                 (draft.path / folder.WEIGHTS).unlink(missing_ok=True)
@@ -65,7 +65,7 @@ class Saver:
             store = Store(WorkerGroup(None, self.training.workers.device), Overwriting())
             written = store.save(SavedState(self.training, weights, listing), root, keep=1)
         except BaseException:
-            if draft is not None and _checkpoints_in(root) == earlier:  # no checkpoint needs it
+            if draft is not None and checkpoints_in(root) == earlier:  # no checkpoint needs it
                 draft.discard()
             raise
         if listing is not None:
@@ -77,8 +77,15 @@ class Saver:
             (root / folder.WEIGHTS).unlink()
 
     def _save_own(self, destination: Path) -> None:
-        """On the other processes. What their hooks write is moved out at once, file by file."""
-        root, calls_before = destination / f"process-{self.training.workers.rank}", self._count_calls()
+        """On the other processes. What their hooks write is moved out at once, file by file.
+
+        Hooks often write the same names on every process, and not always the same bytes. The checkpoint has
+        the checksums of the main process's files, so those must stay.
+        """
+        root, calls_before = own_folder(destination, self.training.workers.rank), self._count_calls()
+        has_saved_here = root.exists()
+        with writing(destination, "a checkpoint"):
+            hook_files.make_folder(root)
         if draft := self._run_save_hooks(self._weights(), root, destination):
             if draft.seal()["checksums"] and self._count_calls() > calls_before:
                 warn(
@@ -86,8 +93,11 @@ class Saver:
                     "process's hooks have a folder of their own until they return; if one must read what "
                     "another wrote, do that after save_state"
                 )
+            mains = _main_hook_files(destination)
+            # Into a new folder, the main process's files arrive before the checkpoint that lists them.
+            replaces = has_saved_here or mains is not None
             with writing(destination, "the files of the hooks"):
-                hook_files.move(draft.path, destination)
+                hook_files.add(draft.path, destination, mains or (), replaces)
             hook_files.remove_drafts(root)
         own = OwnState(self.training)
         Store(own.alone, Overwriting()).save(own, root, keep=1)
@@ -116,18 +126,14 @@ class Saver:
         )
 
     def load(self, input_dir: str | os.PathLike[str] | None, strict: bool) -> None:
-        project, workers = self.project, self.training.workers
+        project, workers = self.numbered.project, self.training.workers
         workers.barrier(Call(Op.LOAD_STATE), everyone=True)  # the main process may still have been saving
         if input_dir is None:
             if not project.automatic_checkpoint_naming:
                 raise ValueError(
                     "load_state needs input_dir, or a ProjectConfiguration with automatic_checkpoint_naming"
                 )
-            whole = [
-                (number, path) for number, path in self._automatic_folders() if folder.newest_first(path)
-            ]
-            number, input_dir = whole[-1] if whole else (-1, self._automatic_root())
-            project.iteration = number + 1
+            input_dir = self.numbered.resume()
         with workers.fail_together(Call(Op.LOAD_STATE, "looking at the folder")):
             if workers.rank == 0:
                 _check_is_our_state(Path(input_dir).expanduser())
@@ -136,21 +142,12 @@ class Saver:
         if workers.rank:
             own = OwnState(self.training)
             Store(own.alone, Overwriting()).load(
-                own, Path(input_dir, f"process-{workers.rank}"), missing_ok=True
+                own, own_folder(Path(input_dir), workers.rank), missing_ok=True
             )
-
-    def _automatic_root(self) -> Path:
-        return Path(self.project.project_dir or ".", "checkpoints")
-
-    def _automatic_folders(self) -> list[tuple[int, Path]]:
-        paths = self._automatic_root().glob("checkpoint_*")
-        return sorted(
-            (int(m[1]), path) for path in paths if (m := re.fullmatch(r"checkpoint_(\d+)", path.name))
-        )
 
 
 def _check_is_our_state(root: Path) -> None:
-    if _checkpoints_in(root):
+    if checkpoints_in(root) or (root / folder.MANIFEST).exists():
         return
     if any(root.glob("random_states_*.pkl")):
         raise CheckpointError(
@@ -161,9 +158,21 @@ def _check_is_our_state(root: Path) -> None:
             f"the main process did not finish saving into {root}; delete that folder, and load an earlier one"
         )
 
+    raise NoCheckpointError(
+        f"there is no saved state in {root}; give load_state a folder that save_state wrote, or leave the "
+        "call out to start afresh"
+    )
 
-def _checkpoints_in(root: Path) -> list[Path]:
-    return folder.newest_first(root) if root.is_dir() else []
+
+def _main_hook_files(root: Path) -> Collection[str] | None:
+    """The names that the folder's checkpoint lists. None if it has no checkpoint that can be read."""
+    tried: list[Path] = []
+    while (newest := checkpoints_in(root)[:1]) not in ([], tried):
+        # Either the main process has just replaced it, or it is damaged and will be replaced by this save.
+        with contextlib.suppress(CheckpointError):
+            return list(format1.read(newest[0]).get("hook files", {}).get("checksums", ()))
+        tried = newest
+    return None
 
 
 def _show_weights(checkpoint: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from abreast import compression
+from abreast import _torch, compression
 from abreast.comm import WorkerGroup
 from abreast.compat.accumulation import Accumulation
 from abreast.compat.options import DistributedDataParallelKwargs
@@ -33,6 +33,12 @@ class Replica(DataParallel):
     def device(self) -> torch.device:
         """As on a `DistributedDataParallel`."""
         return next(self.module.parameters()).device
+
+
+def unwrapped(model: Any) -> Any:
+    """As `prepare` got it."""
+    inner = _torch.compiler.uncompiled(model)
+    return inner.module if isinstance(inner, Replica) else model
 
 
 class AcceleratedOptimizer(torch.optim.Optimizer):

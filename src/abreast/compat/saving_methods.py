@@ -1,0 +1,123 @@
+"""The methods of `Accelerator` that save and load."""
+
+import abc
+import collections
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from abreast import _torch
+from abreast.compat import model_files
+from abreast.compat.numbered import NumberedFolders
+from abreast.compat.options import ProjectConfiguration, unsupported
+from abreast.compat.saved_state import LoadHook, Training
+from abreast.compat.saving import SaveHook, Saver
+from abreast.compat.state import Process
+from abreast.compat.wrappers import unwrapped
+from abreast.errors import check_choice
+from abreast.stateful import Stateful
+
+
+class SavingMethods(Process, abc.ABC):
+    def __init__(self, project: ProjectConfiguration) -> None:
+        if project.save_on_each_node:
+            raise unsupported("save_on_each_node", "save into a folder that all machines share")
+        self._numbered = NumberedFolders(project)
+        self._save_hooks: collections.OrderedDict[int, SaveHook] = collections.OrderedDict()
+        self._load_hooks: collections.OrderedDict[int, LoadHook] = collections.OrderedDict()
+
+    @property
+    def project_configuration(self) -> ProjectConfiguration:
+        return self._numbered.project
+
+    @project_configuration.setter
+    def project_configuration(self, project: ProjectConfiguration) -> None:
+        self._numbered = NumberedFolders(project)
+
+    @property
+    def project_dir(self) -> str | None:
+        return self.project_configuration.project_dir
+
+    @property
+    def save_iteration(self) -> int:
+        return self.project_configuration.iteration
+
+    def register_for_checkpointing(self, *objects: Stateful) -> None:
+        for item in objects:
+            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
+                raise ValueError(
+                    f"cannot register a {type(item).__name__}; give it state_dict and load_state_dict"
+                )
+        self._training().prepared.registered += objects
+
+    def register_save_state_pre_hook(self, hook: SaveHook) -> RemovableHandle:
+        """`hook(models, weights, folder)` may write into `folder`, and pop the weights that it has saved."""
+        return _register(self._save_hooks, hook)
+
+    def register_load_state_pre_hook(self, hook: LoadHook) -> RemovableHandle:
+        """`hook(models, folder)` pops the models that it has loaded."""
+        return _register(self._load_hooks, hook)
+
+    def save_state(
+        self, output_dir: str | os.PathLike[str] | None = None, safe_serialization: bool = True
+    ) -> str:
+        """Atomic, and in Abreast's format. It does not communicate, so the main process may call it alone."""
+        if not safe_serialization:
+            raise unsupported("safe_serialization=False", "checkpoints are always safetensors")
+        return self._saver().save(output_dir)
+
+    def load_state(
+        self,
+        input_dir: str | os.PathLike[str] | None = None,
+        *,
+        strict: bool = True,
+        map_location: str | None = None,
+        **others: Any,
+    ) -> None:
+        """Tensors go straight to where the prepared objects are, which serves either `map_location`."""
+        check_choice("map_location", map_location, (None, "cpu", "on_device"))
+        if given := [name for name, value in others.items() if value is not None]:
+            raise unsupported(f"load_state({given[0]}=...)", "leave it out; no pickle is read")
+        self._saver().load(input_dir, strict)
+
+    def save_model(
+        self,
+        model: torch.nn.Module,
+        save_directory: str | os.PathLike[str],
+        max_shard_size: int | str = "10GB",
+        safe_serialization: bool = True,
+    ) -> None:
+        """The main process writes the weights. It does not communicate."""
+        state = _torch.compiler.uncompiled(unwrapped(model)).state_dict()
+        max_bytes = model_files.parse_size(max_shard_size)
+        model_files.check_can_save(state, save_directory)
+        if self.is_main_process:
+            model_files.save(state, Path(save_directory).expanduser(), max_bytes, safe_serialization)
+
+    def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
+        return (unwrapped(model) if unwrap else model).state_dict()
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        if self.is_main_process and safe_serialization:
+            safetensors.torch.save_file(obj, f, {"format": "pt"})
+        elif self.is_main_process:
+            torch.save(obj, f)
+
+    @abc.abstractmethod
+    def _training(self) -> Training: ...
+
+    def _saver(self) -> Saver:
+        hooks = list(self._save_hooks.values()), list(self._load_hooks.values())
+        return Saver(self._training(), self._numbered, *hooks)
+
+
+def _register(hooks: collections.OrderedDict[int, Any], hook: object) -> RemovableHandle:
+    if not callable(hook):
+        raise TypeError(f"the hook is a {type(hook).__name__}; give a function")
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
