@@ -1,5 +1,6 @@
 """The hooks of `save_state`, stateful loaders, and `save_model`."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -225,14 +226,14 @@ def numbered(library, root, limit=None):
 
 @pytest.mark.slow
 @on(2)
-def test_a_restart_does_not_overwrite_numbered_folders(tmp_path):
+def test_a_restart_is_warned_when_it_replaces_a_numbered_folder(tmp_path):
     numbered(compat, tmp_path).save_state()
     everyone(None)
-    listed, again = sorted(tmp_path.rglob("*")), numbered(compat, tmp_path)
-    with pytest.raises(CheckpointError, match=r"checkpoint_0 holds an earlier state.*iteration = 1"):
+    again = numbered(compat, tmp_path)
+    warning = pytest.warns(UserWarning, match=r"checkpoint_0 holds an earlier state.*iteration = 1")
+    with contextlib.nullcontext() if rank() else warning:
         again.save_state()
     everyone(None)
-    assert sorted(tmp_path.rglob("*")) == listed
     again.load_state()
     if rank():  # and the job is killed before the main process has saved
         again.save_state()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from abreast.checkpoint import folder
 from abreast.compat.options import ProjectConfiguration
-from abreast.errors import CheckpointError, warn
+from abreast.errors import warn
 
 
 def checkpoints_in(root: Path) -> list[Path]:
@@ -27,19 +27,15 @@ class NumberedFolders:
 
     def __init__(self, project: ProjectConfiguration) -> None:
         self.project = project
-        # Processes save without communicating, so the main one may have just made any other folder.
-        self._earlier = set(self._finished().values()) if project.automatic_checkpoint_naming else set()
 
     def take_next(self, rank: int) -> Path:
-        """A state that is there already is replaced only if `total_limit` would have removed it."""
         path, finished = self._root / f"checkpoint_{self.project.iteration}", self._finished()
-        is_taken = path in self._within_limit(list(finished.values()))
-        if is_taken and (rank == 0 or (path in self._earlier and checkpoints_in(own_folder(path, rank)))):
-            raise CheckpointError(
-                f"{path} holds an earlier state. Nothing was written; resume with load_state(), use another "
-                f"project_dir, or set accelerator.project_configuration.iteration = {max(finished) + 1}"
+        if rank == 0 and path in self._within_limit(list(finished.values())):
+            warn(
+                f"{path} holds an earlier state, which this save replaces; to keep such states, resume with "
+                "load_state(), use another project_dir, or set accelerator.project_configuration.iteration = "
+                f"{max(finished) + 1}"
             )
-        self._earlier.add(path)
         return path
 
     def prune(self, saved: Path) -> None:
