@@ -259,8 +259,9 @@ def test_a_restart_keeps_the_numbered_folders_that_accelerate_keeps(tmp_path, li
             for _ in range(count):
                 try:
                     with warnings.catch_warnings(action="ignore"):
+                        warnings.filterwarnings("error", ".*holds an earlier state")
                         accelerator.save_state()
-                except (ValueError, CheckpointError):
+                except (ValueError, UserWarning):  # we warn where Accelerate refuses
                     return seen
                 seen.append(names(root / "checkpoints"))
         return seen
