@@ -39,7 +39,7 @@ class OptimizerState:
     def restore(self, saved: State) -> None:
         controller = self._controller
         for own, old in zip(self._optimizers, saved["optimizers"], strict=False):
-            optimizers.restore(own, self._table, old, self._workers.rank)
+            optimizers.restore(own, self._table, old)
         compressors.restore(controller.sync.compressor, saved["compressor"], self._workers)
         if controller.loss_scale and saved["loss_scale"]:
             controller.loss_scale.load_state_dict(saved["loss_scale"])

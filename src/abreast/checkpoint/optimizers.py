@@ -13,7 +13,7 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError
 from abreast.nested import map_leaves, map_tensors
 from abreast.optim.prepared import PreparedOptimizer
-from abreast.optim.sharded import Shard, in_memory_order
+from abreast.optim.sharded import Shard
 from abreast.parameters import ParameterTable, parameters_of
 
 
@@ -57,7 +57,7 @@ def check(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, A
             raise CheckpointError(f"{min(odd)} is in parameter group {number} of only one of the optimizers")
 
 
-def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, Any], rank: int) -> None:
+def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str, Any]) -> None:
     optimizer = prepared.optimizer
     members = [
         [table.name_of(parameter) for parameter in group["params"]] for group in optimizer.param_groups
@@ -72,8 +72,7 @@ def restore(prepared: PreparedOptimizer, table: ParameterTable, saved: dict[str,
     if prepared.sharded is None:
         optimizer.load_state_dict(outline | {"state": _read_state(optimizer, state)})
     else:
-        read_slices = functools.partial(_read_slices, prepared.sharded.shards, rank)
-        with optimizer.register_load_state_dict_pre_hook(read_slices):
+        with prepared.sharded.reading_with(_read):
             optimizer.load_state_dict(outline | {"state": state})
     _torch.optim.note_step_called(optimizer)  # a resumed run may begin with its scheduler's step
     own_state(optimizer)
@@ -93,21 +92,9 @@ def _read_state(optimizer: torch.optim.Optimizer, state: dict[Any, Any]) -> dict
     return {key: map_leaves(functools.partial(read, parameters.get(key)), own) for key, own in state.items()}
 
 
-def _read_slices(
-    shards: dict[int, Shard], rank: int, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
-) -> dict[str, Any]:
-    """It runs after the hook of `shard_optimizer`, which keeps this worker's state but cuts no `Stored`."""
-
-    def read(shard: Shard | None, leaf: object) -> object:
-        if isinstance(leaf, Stored) and leaf.shape and shard is not None and len(shard.spans) > 1:
-            return in_memory_order(leaf.read(), shard.place)[slice(*shard.spans[rank])].clone()
-        return leaf if isinstance(leaf, torch.Tensor) else copied(leaf)
-
-    numbered = {number: shards.get(id(p)) for number, p in enumerate(parameters_of(optimizer))}
-    state = saved["state"].items()
-    return saved | {
-        "state": {k: map_leaves(functools.partial(read, numbered.get(k)), own) for k, own in state}
-    }
+def _read(value: object) -> object:
+    """Tensors are left as maps of their file, since only a slice of each may be needed."""
+    return map_leaves(lambda leaf: leaf if isinstance(leaf, torch.Tensor) else copied(leaf), value)
 
 
 def own_state(optimizer: torch.optim.Optimizer) -> None:

@@ -116,7 +116,7 @@ class RunState:
             unloaded.note_loaded([parameter])
         self._restore_gradients(saved)
         for prepared, state in zip(items(registry.optimizers), saved["optimizers"], strict=True):
-            optimizers.restore(prepared, registry.parameters, state, self._workers.rank)
+            optimizers.restore(prepared, registry.parameters, state)
         for scheduler, state in zip(items(registry.schedulers), saved["schedulers"], strict=True):
             scheduler.load_state_dict(copied(state["state"]))
         if controller.loss_scale and saved["loss_scale"]:

@@ -4,9 +4,10 @@ Between steps nothing is partial but `optimizer.state`: every worker has whole g
 weights of its own, so code that reads or edits them works as in one process.
 """
 
+import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +110,7 @@ class ShardedStep:
         self._has_own_transport = not group.transport.is_queued
         self._transport = group.open_transport() if self._has_own_transport else group.transport
         self._flats: list[tuple[torch.Tensor, list[int]]] = []
+        self._read: Callable[[object], object] = lambda value: value
         self._hooks = [
             optimizer.register_state_dict_pre_hook(_refuse_state_dict),
             optimizer.register_load_state_dict_pre_hook(self._cut_before_loading),
@@ -152,6 +154,15 @@ class ShardedStep:
         for group, settings in zip(self._optimizer.param_groups, state["groups"], strict=True):
             group.update(settings)
 
+    @contextlib.contextmanager
+    def reading_with(self, read: Callable[[object], object]) -> Iterator[None]:
+        """For a state that is still in its files. Each value is read just before it is cut, if at all."""
+        before, self._read = self._read, read
+        try:
+            yield
+        finally:
+            self._read = before
+
     def _cut_before_loading(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """torch would move the whole state to the device first."""
         groups = saved["param_groups"]
@@ -166,11 +177,12 @@ class ShardedStep:
     def _cut_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
         """From whole state, by parameter, to this worker's part of it."""
         self._assign([p for p in parameters_of(self._optimizer) if state.get(p) and id(p) not in self.shards])
+        cut = {}
         for shard in self.shards.values():
             whole = state.pop(shard.parameter, None)
             if whole and shard.piece is not None:
-                state[shard.parameter] = {key: self._cut(shard, value) for key, value in whole.items()}
-        return state
+                cut[shard.parameter] = {key: self._cut(shard, self._read(own)) for key, own in whole.items()}
+        return {owner: self._read(own) for owner, own in state.items()} | cut
 
     def _cut(self, shard: Shard, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or len(shard.spans) == 1 or value.ndim == 0:
