@@ -1,8 +1,14 @@
 """On any number of workers, the Trainer and its subclasses give what the stock ones give in one process."""
 
 import functools
+import multiprocessing
+import os
+import random
+import subprocess
+import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import trainers
@@ -10,7 +16,7 @@ import transformers
 from common import assert_close, everyone, rank
 from pool import call, on
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from trainers import (
     Stream,
     assert_same,
@@ -21,6 +27,8 @@ from trainers import (
     encoder,
     in_one_process,
     lora,
+    masked,
+    orpo,
     seq2seq,
     sft,
     streamed,
@@ -191,6 +199,157 @@ def test_callbacks_hear_what_they_would_in_one_process(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("asking", [0, 2])
+def test_what_a_callback_asks_for_on_one_worker_all_do(tmp_path, asking):
+    class Asks(transformers.TrainerCallback):
+        def ask(self, args, state, control, step, request):
+            if state.global_step == step and args.process_index == asking % args.world_size:
+                setattr(control, request, True)
+
+        def on_step_end(self, args, state, control, **_):
+            self.ask(args, state, control, 2, "should_log")
+
+        def on_log(self, args, state, control, logs, **_):
+            if "loss" in logs:
+                self.ask(args, state, control, 2, "should_evaluate")
+
+        def on_evaluate(self, args, state, control, **_):
+            self.ask(args, state, control, 2, "should_save")
+
+        def on_save(self, args, state, control, **_):
+            self.ask(args, state, control, 2, "should_training_stop")
+
+    _, log = same_as_stock(bert, tmp_path, given={"callbacks": [Asks]})
+    assert log[-1]["step"] == 2 and (tmp_path / "ours/checkpoint-2").exists()
+
+
+@slow
+@on(3)
+def test_an_epoch_cannot_end_in_the_middle_of_an_update(tmp_path):
+    class Stops(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            control.should_epoch_stop = True
+
+    with pytest.raises(abreast.AbreastError, match="in the middle of an update"):
+        train(bert, tmp_path, given={"callbacks": [Stops]}, eval_strategy="no")
+
+
+@slow
+def test_a_callbacks_loaders_have_all_batches(tmp_path):
+    class Reads(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, model, train_dataloader, eval_dataloader, **_):
+            total = sum(model(**batch).logits.sum().item() for batch in eval_dataloader)
+            rows = sum(len(batch["labels"]) for batch in train_dataloader)
+            state.log_history.append({"total": total, "rows": rows})
+
+    same_as_stock(bert, tmp_path, given={"callbacks": [Reads]})
+
+
+@slow
+@on(3)
+def test_loader_workers_outlive_the_signal_that_asks_for_a_stop(tmp_path):
+    trainer = build(
+        bert, tmp_path, dataloader_num_workers=1, per_device_train_batch_size=2, eval_strategy="no"
+    )
+
+    class Preempted(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if trainer.run.should_stop:
+                control.should_save = control.should_training_stop = True
+            elif state.global_step == 1:
+                ids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+                subprocess.run(
+                    f"kill -TERM {' '.join(map(str, ids))}", shell=True, check=True
+                )  # as Slurm does
+                time.sleep(1)
+
+    trainer.add_callback(Preempted)
+    step = trainer.train().global_step
+    assert step < 4 and (tmp_path / f"checkpoint-{step}").exists()
+    trainer.run.close()
+
+
+@slow
+def test_an_epoch_ends_at_a_length_that_is_too_short(tmp_path):
+    """The sampler `no_duplicates` of sentence-transformers has such a length too."""
+
+    class Estimated(Stream):
+        def __len__(self):
+            return 27
+
+    same_as_stock(bert, tmp_path, given={"train_dataset": Estimated(trainers.rows(37, 1, lambda ids: 0))})
+
+
+class Augmented(Dataset):
+    def __init__(self, seed):
+        self.rows = trainers.rows(37, 1, lambda ids: ids[0] % 2)
+        self.python, self.torch = random.Random(seed), torch.Generator().manual_seed(seed)
+        self.numpy, self.old_numpy = np.random.default_rng(seed), np.random.RandomState(seed)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        draws = [self.python.random(), self.numpy.random(), self.old_numpy.random()]
+        draws.append(torch.rand((), generator=self.torch).item())
+        return self.rows[index] | {"input_ids": [int(22 * draw) for draw in draws], "attention_mask": [1] * 4}
+
+
+def augmented(seed):
+    base, arguments, options = bert()
+    return base, arguments, options | {"train_dataset": Augmented(seed)}
+
+
+@slow
+@pytest.mark.parametrize("script", [masked, augmented])
+def test_generators_of_a_collator_or_data_set_do_not_depend_on_the_workers(tmp_path, script):
+    expected, other = (in_one_process(train, functools.partial(script, seed), tmp_path) for seed in (5, 6))
+    assert_same(call(3, train, functools.partial(script, 5), tmp_path), expected)
+    assert expected[1][0]["loss"] != other[1][0]["loss"]
+
+
+@slow
+@on(3)
+def test_samples_that_differ_among_the_workers_are_loud(tmp_path):
+    class Columns(Dataset):
+        def __init__(self, rows):
+            self.encodings = transformers.BatchEncoding({"input_ids": [row["input_ids"] for row in rows]})
+            self.cache = [None] * len(rows)
+
+        def __len__(self):
+            return len(self.cache)
+
+        def __getitem__(self, index):
+            self.cache[index] = {"input_ids": self.encodings["input_ids"][index], "labels": 0}
+            return self.cache[index]
+
+    rows = trainers.rows(37, 1, lambda ids: 0)
+    same = Columns(rows)
+    train(bert, tmp_path, given={"train_dataset": same, "eval_dataset": same})
+    random.Random(rank()).shuffle(rows)
+    with pytest.raises(abreast.AbreastError, match="different samples in list"):
+        build(bert, tmp_path).evaluate(rows)
+    with pytest.raises(abreast.AbreastError, match=r"different samples in Columns\.encodings\.input_ids"):
+        train(bert, tmp_path, given={"train_dataset": Columns(rows)})
+
+
+def subclass_of_sft():
+    base, arguments, options = sft()
+
+    class Mine(base):
+        def compute_loss(self, *args, **options):
+            return super().compute_loss(*args, **options)
+
+    return Mine, arguments, options
+
+
+@slow
+@pytest.mark.parametrize("script", [subclass_of_sft, orpo])
+def test_what_other_trainers_of_trl_log(tmp_path, script):
+    same_as_stock(script, tmp_path, tolerance=1e-5)
+
+
+@slow
 @pytest.mark.parametrize(
     ("script", "settings"),
     [
@@ -220,7 +379,14 @@ def test_default_global_batch_is_the_stock_trainers(tmp_path):
     trainer = build(bert, tmp_path, given={"global_batch_size": None}, gradient_accumulation_steps=2)
     assert trainer.train().global_step == 2 * 3 and trainer.global_batch_size == 18
     assert trainer.args.gradient_accumulation_steps == 2
-    labels = [batch["labels"] for batch in trainer.get_eval_dataloader()]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loader, gather = trainer.get_eval_dataloader(), trainer.accelerator.gather_for_metrics
+        assert sum(len(gather(batch["labels"])) for batch in loader) == 13
+        assert sum(len(batch["labels"]) for batch in loader.whole()) == 13
+        assert not caught
+        labels = [batch["labels"] for batch in loader]
+    assert "only this worker's batches" in str(caught[0].message)
     assert len(labels) == 2 and sum(everyone(len(labels[0]))) == 12
 
 

@@ -7,6 +7,7 @@ import os
 import shutil
 
 import pytest
+import torch
 import transformers
 from common import ROOT, assert_close, cli, rank
 from pool import call, on
@@ -20,6 +21,7 @@ from trainers import (
     in_one_process,
     lora,
     outcome,
+    sentences,
     streamed,
     train,
 )
@@ -73,6 +75,31 @@ def test_a_stream_resumes_in_a_later_pass(tmp_path, step):
     script = functools.partial(streamed, 0.2)
     expected, *_ = ours(3, script, tmp_path, max_steps=9, eval_strategy="no")
     assert_continued(ours(2, script, tmp_path, step, max_steps=9, eval_strategy="no"), expected)
+
+
+@slow
+def test_a_loaders_own_generator_resumes_between_epochs(tmp_path):
+    class Shuffled:
+        def _get_train_sampler(self, dataset):
+            return torch.utils.data.SubsetRandomSampler(range(37), torch.Generator().manual_seed(3))
+
+    settings = {"subclass": Shuffled, "eval_strategy": "no"}
+    expected = stock(bert, tmp_path / "stock", **settings)
+    assert_same(ours(3, bert, tmp_path, **settings), expected)
+    assert_continued(ours(3, bert, tmp_path, 4, **settings), expected)
+
+
+@slow
+@pytest.mark.parametrize("run_options", [PLAIN, {"shard_optimizer": True}, SHARDED], ids=str)
+def test_parameters_of_a_loss_resume(tmp_path, run_options):
+    def script():
+        base, arguments, options = encoder("SoftmaxLoss", embedding_dimension=8, num_labels=2)
+        pairs = sentences(37, 1, "first", "second").add_column("label", [number % 2 for number in range(37)])
+        return base, arguments, options | {"train_dataset": pairs}
+
+    settings = {"run_options": run_options, "eval_strategy": "no", "max_steps": 3}
+    expected, *_ = ours(3, script, tmp_path, **settings)
+    assert_continued(ours(3, script, tmp_path, 1, **settings), expected)
 
 
 def test_checkpoints_go_both_ways_between_ours_and_the_stock_trainer(tmp_path):

@@ -169,6 +169,29 @@ def dpo():
     )
 
 
+def orpo():
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    return ORPOTrainer, ORPOConfig, {name: own for name, own in dpo()[2].items() if name != "ref_model"}
+
+
+def masked(seed):
+    words = tokenizer()
+    words.mask_token = "[UNK]"
+    return (
+        transformers.Trainer,
+        transformers.TrainingArguments,
+        {
+            "model": transformers.BertForMaskedLM(bert_config()),
+            "train_dataset": [{"input_ids": row["input_ids"]} for row in rows(37, 1, list)],
+            "eval_dataset": [{"input_ids": row["input_ids"]} for row in rows(13, 2, list)],
+            "data_collator": transformers.DataCollatorForLanguageModeling(
+                words, mlm_probability=0.6, seed=seed
+            ),
+        },
+    )
+
+
 def encoder(loss="MultipleNegativesRankingLoss", **loss_options):
     import sentence_transformers as st
     from sentence_transformers.sentence_transformer import losses

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -31,9 +32,11 @@ class Accelerator(accelerate.Accelerator):
         self.scope = Scope.SCRIPT
         self.is_in_loss = False
         self.is_filler = False  # of the micro-batch that is being trained on
+        self.takes_trl_counts = False  # so that what TRL makes of its gathers is brought together afterwards
         self.num_backwards = 0
         self.rows_of_last_batch: int | None = None  # in an evaluation, if it is a short one
         self._seed = seed
+        self._loader_in_use: DealtLoader | None = None  # by a loop of the script's or a library's
         self._has_warned = False
         super().__init__(**options)
 
@@ -95,8 +98,10 @@ class Accelerator(accelerate.Accelerator):
             if self.scope in (Scope.SCRIPT, Scope.ALONE):
                 outer[0] = self.scope
             self.scope = {None: outer[0], False: Scope.BATCH, True: Scope.FILLER}[is_filler]
+            self._loader_in_use = None if is_filler is None else dealt
 
-        return DealtLoader(loader, self.run, self._seed, note_batch)
+        dealt = DealtLoader(loader, self.run, self._seed, note_batch)
+        return dealt
 
     def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         """The Trainer counts all workers' micro-batches, so only `Updates` knows which is this one's last."""
@@ -118,7 +123,7 @@ class Accelerator(accelerate.Accelerator):
         self.run.barrier()
 
     def pad_across_processes(self, tensor: Any, *args: Any, **options: Any) -> Any:
-        return tensor if self.scope is Scope.ALONE else super().pad_across_processes(tensor, *args, **options)
+        return tensor if self._is_alone() else super().pad_across_processes(tensor, *args, **options)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         if self.scope is Scope.SCRIPT:
@@ -130,7 +135,7 @@ class Accelerator(accelerate.Accelerator):
     def gather(self, tensor: Any) -> Any:
         if self.scope is Scope.SCRIPT:
             return super().gather(tensor)
-        if self.scope is Scope.ALONE or self.run.data_size == 1:
+        if self._is_alone() or self.run.data_size == 1:
             return tensor
         columns = zip(*map(leaves, self._from_real_batches(tensor)), strict=True)
         return map_leaves(lambda _: torch.cat([torch.atleast_1d(own) for own in next(columns)]), tensor)
@@ -139,13 +144,26 @@ class Accelerator(accelerate.Accelerator):
         if self.scope is Scope.SCRIPT:
             return super().gather_for_metrics(input_data, use_gather_object)
         as_objects = use_gather_object or not all(map(torch.is_tensor, leaves(input_data)))
-        if self.scope is Scope.ALONE or self.run.data_size == 1:
+        if self._is_alone() or self.run.data_size == 1:
             return _first_rows(input_data, self.rows_of_last_batch, as_objects)
         if as_objects:
             return [item for own in self._from_real_batches(input_data) for item in own]
         return self.gather(input_data)
 
+    def _is_alone(self) -> bool:
+        """TRL's own code is written for what one process would gather, wherever a subclass has put it."""
+        if self.scope is Scope.ALONE:
+            return True
+        if not (self.is_in_loss and self.takes_trl_counts):
+            return False
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_globals is globals():
+            frame = frame.f_back
+        return frame is not None and frame.f_globals.get("__name__", "").startswith("trl.")
+
     def _from_real_batches(self, value: Any) -> list[Any]:
+        if self._loader_in_use is not None:
+            self._loader_in_use.was_pooled = True
         if self.is_in_loss and not self._has_warned:
             self._has_warned = True
             warn(

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
+from transformers.training_args import ParallelMode
 
 from abreast.errors import check_count, warn
 from abreast.schedulers import scheduler_environment
@@ -111,9 +112,9 @@ def check_class(kind: type) -> None:
 
 
 def restore_drop_last(args: TrainingArguments) -> None:
-    """sentence-transformers drops the last batch as soon as there are several workers."""
+    """sentence-transformers drops the last batch in a process group, even in one of a single worker."""
     is_theirs = any(base.__module__.startswith("sentence_transformers.") for base in type(args).__mro__)
-    if not is_theirs or args.world_size == 1 or not args.dataloader_drop_last:
+    if not is_theirs or args.parallel_mode is not ParallelMode.DISTRIBUTED or not args.dataloader_drop_last:
         return
     if hasattr(args, _DROP_LAST_AS_GIVEN):
         args.dataloader_drop_last = getattr(args, _DROP_LAST_AS_GIVEN)

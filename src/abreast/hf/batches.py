@@ -17,10 +17,11 @@ def on_one_batch(trainer: Any, seed: int, is_filler: bool) -> Iterator[Counts]:
     outer = rng.get_state(accelerator.device)
     rng.seed_all(seed, accelerator.device)
     accelerator.is_filler = is_filler
+    accelerator.takes_trl_counts = libraries.has_trl_counts(trainer)
     try:
         with (
             accelerator.working_on(Scope.FILLER if is_filler else Scope.BATCH, in_loss=True),
-            libraries.taking_counts(trainer, trainer.has_trl_loss) as counts,
+            libraries.taking_counts(trainer) as counts,
         ):
             yield counts
     finally:

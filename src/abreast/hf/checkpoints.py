@@ -25,6 +25,7 @@ from abreast.hf.trainer_run import TrainerRun
 from abreast.hf.updates import Updates
 
 _PLACE, _OPTIMIZER, _RANDOM = "abreast_state.json", "abreast", "rng_state.pth"
+_OUTSIDE = "abreast_parameters.pt"
 _WHAT = "a checkpoint"
 
 
@@ -48,6 +49,7 @@ class CheckpointMixin:
     args: Any
     model: Any
     state: Any
+    optimizer: Any
     lr_scheduler: Any
 
     @property
@@ -120,12 +122,33 @@ class CheckpointMixin:
         return getattr(trainer.data_collator, "tokenizer", None) if own is None else own
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.run.is_main and (outside := self._parameters_outside_model()):
+            torch.save([own.detach().to("cpu", copy=True) for own in outside], Path(output_dir, _OUTSIDE))
         if self.run.has_state_to_save:
             self.run.save_optimizers(Path(output_dir, _OPTIMIZER))
         if not self.run.splits_optimizers:
             self._stock._save_optimizer_and_scheduler(output_dir)
         elif self.run.is_main:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _parameters_outside_model(self) -> list[torch.Tensor]:
+        """A loss may have some, as `SoftmaxLoss` does. The stock Trainer trains them and saves none."""
+        inside = set(self.model.parameters())
+        trained = [own for group in self.optimizer.param_groups for own in group["params"]]
+        return [own for own in trained if own not in inside and not parts.is_sharded(own)]
+
+    def _load_parameters_outside_model(self, checkpoint: str) -> None:
+        outside, file = self._parameters_outside_model(), Path(checkpoint, _OUTSIDE)
+        saved = torch.load(file, weights_only=True) if file.exists() else []
+        if [own.shape for own in outside] == [old.shape for old in saved]:
+            with torch.no_grad():
+                for own, old in zip(outside, saved, strict=True):
+                    own.copy_(old)
+        elif outside:
+            warn(
+                f"the optimizer trains {len(outside)} parameter(s) outside the model, and {checkpoint} "
+                "lacks them, so they start afresh; load them yourself, or make them part of the model"
+            )
 
     def _save_rng_state(self, output_dir: str) -> None:
         """One file, as from one process. Between batches, all workers' generators are alike."""
@@ -134,6 +157,8 @@ class CheckpointMixin:
             state["cpu"] = state.pop("torch")
             if self._updates is not None and self._updates.start is not None:
                 state["abreast_order"] = tuple(self._updates.start)
+                assert self._updates.epochs is not None
+                state["abreast_generators"] = self._updates.epochs.loader.own_start().own
             torch.save(state, Path(output_dir, _RANDOM))
 
     def _read_random(self, checkpoint: str) -> dict[str, Any]:
@@ -143,9 +168,11 @@ class CheckpointMixin:
                     return torch.load(Path(checkpoint, name), weights_only=True)  # type: ignore[no-any-return]
         return {}
 
-    def _saved_start(self, checkpoint: str) -> Start | None:
-        order = self._read_random(checkpoint).get("abreast_order")
-        return None if order is None else Start(*order)
+    def _saved_order(self, checkpoint: str | None) -> tuple[Start | None, list[Any] | None]:
+        """What the order of the saved epoch depends on, and what that of the next does."""
+        state = {} if checkpoint is None else self._read_random(checkpoint)
+        order = state.get("abreast_order")
+        return None if order is None else Start(*order), state.get("abreast_generators")
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The device's generator is left alone: each batch seeds it anew."""
@@ -155,6 +182,7 @@ class CheckpointMixin:
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
+        self._load_parameters_outside_model(checkpoint)
         if Path(checkpoint, OPTIMIZER_NAME).exists():
             self._stock._load_optimizer_and_scheduler(checkpoint)
         elif Path(checkpoint, _OPTIMIZER).exists():

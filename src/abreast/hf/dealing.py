@@ -3,13 +3,16 @@
 Every worker goes through the whole order, or the whole stream, and collates only its own batches.
 """
 
+import functools
 import itertools
+import multiprocessing
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
+from transformers.trainer_utils import has_length
 
 from abreast import parts, rng
 from abreast.comm import Call, Op
@@ -17,14 +20,16 @@ from abreast.data.agreement import check_same_data
 from abreast.data.seeds import Draws, draw_seed
 from abreast.data.source import set_dataset_epoch, unchanged
 from abreast.data.turn import mark_of
-from abreast.errors import MismatchError
+from abreast.errors import MismatchError, warn
+from abreast.hf.contents import check_same_contents
+from abreast.hf.own_randomness import seeded_for_batch
 from abreast.hf.trainer_run import TrainerRun
 from abreast.nested import copy_containers, to_device
+from abreast.preemption import shield_loader_worker, starting_loader_workers
 
 _MARKED_HANDS = 4  # in which the workers compare what they have read
 _WORKER_OPTIONS = (
     "num_workers",
-    "worker_init_fn",
     "multiprocessing_context",
     "prefetch_factor",
     "persistent_workers",
@@ -60,6 +65,7 @@ class DealtLoader:
         """`note_batch` hears whether each batch that is yielded is a filler, and None after the last."""
         self.original = original
         self.epoch = 0
+        self.was_pooled = False  # whether the loop over it has shared anything with the other workers
         self._run, self._seed, self._note_batch = run, seed, note_batch
         self._source = source = run.open_source(original)
         if not source.shared and run.data_size > 1:
@@ -83,10 +89,17 @@ class DealtLoader:
         return -(-self.num_batches() // self._run.data_size)
 
     def __iter__(self) -> Iterator[Any]:
+        self.was_pooled = False
         try:
-            for hand in self.hands(self._run.data_size, self._own_start()):
+            for hand in self.hands(self._run.data_size, self.own_start()):
                 self._note_batch(not hand.num_real)
                 yield hand.batches[0]
+            if self._run.data_size > 1 and not self.was_pooled:
+                warn(
+                    "a loop over one of the Trainer's loaders has seen only this worker's batches; pass "
+                    "what comes of each to trainer.accelerator.gather_for_metrics, or loop over "
+                    "loader.whole()"
+                )
         finally:
             self._note_batch(None)
 
@@ -101,8 +114,9 @@ class DealtLoader:
         """Worker 0's counts. Every worker calls it."""
         if not self._was_checked:
             check_same_data(self._source)
+            check_same_contents(self._run, self._source.dataset)
             self._was_checked = True
-        return self._run.workers.all_gather_object(Call(Op.TRAINER, "a new pass"), self._own_start())[0]
+        return self._run.workers.all_gather_object(Call(Op.TRAINER, "a new pass"), self.own_start())[0]
 
     def hands(self, size: int, start: Start, skip: int = 0, trains: bool = False) -> Iterator[Hand]:
         """One pass, `size` batches at a time. A batch for training has a seed that a resume repeats."""
@@ -110,20 +124,27 @@ class DealtLoader:
         self._source.set_generator_states(start.own)
         self._source.set_epoch(epoch)
         variant = ("epoch", epoch) if trains else zlib.crc32(start.global_ones["torch"].numpy().data)
-        jobs = self._deal(self._read(size, start, skip), rng.derive(self._seed, variant), skip, epoch)
+        limit = self.num_batches() if trains and has_length(self.original) else None
+        jobs = self._deal(self._read(size, start, skip, limit), rng.derive(self._seed, variant), skip, epoch)
         if self._is_stream or self._inner is None:
             hands: Iterable[Hand] = map(self._load.__getitem__, jobs)
         else:
             self._jobs.current = jobs
-            hands = self._inner
+            hands = self._start_inner()
         for hand in hands:
             yield hand._replace(batches=to_device(hand.batches, self._run.device))
         self.epoch = epoch + 1
 
-    def _own_start(self) -> Start:
+    def whole(self) -> Iterator[Any]:
+        """The batches of all workers. One worker may read them without the others."""
+        return (to_device(batch, self._run.device) for batch in self.original)
+
+    def own_start(self) -> Start:
         return Start(rng.get_state(), self._source.generator_states())
 
-    def _read(self, size: int, start: Start, skip: int) -> Iterator[tuple[list[Any], bool]]:
+    def _read(
+        self, size: int, start: Start, skip: int, limit: int | None
+    ) -> Iterator[tuple[list[Any], bool]]:
         """The indices or samples of so many batches, and whether they are the last.
 
         The order draws from generators of its own, and moves the global ones as a DataLoader would.
@@ -131,7 +152,7 @@ class DealtLoader:
         draws = Draws(0, start.global_ones)
         generators = draws.order_generators(0)
         with generators:
-            remaining = itertools.islice(self._open(), skip, None)
+            remaining = itertools.islice(_at_most(limit, self._open()), skip, None)
             group = list(itertools.islice(remaining, size))
         draws.note_first_batch()
         assert draws.after_first_batch is not None
@@ -147,12 +168,18 @@ class DealtLoader:
     def _open(self) -> Iterator[Any]:
         loader, self._num_passes = self._source.loader, self._num_passes + 1
         if self._is_stream:
-            assert self._inner is not None
-            return iter(self._inner)
+            return self._start_inner()
         order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         if self._source.takes_base_seed(self._num_passes - 1):
             draw_seed(loader.generator or torch.default_generator)
         return order
+
+    def _start_inner(self) -> Iterator[Any]:
+        assert self._inner is not None
+        with starting_loader_workers(
+            (self._inner.multiprocessing_context or multiprocessing).get_start_method()
+        ):
+            return iter(self._inner)
 
     def _deal(
         self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int, epoch: int
@@ -173,6 +200,7 @@ class DealtLoader:
         loader = self._source.loader
         options: dict[str, Any] = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
         options["collate_fn"] = unchanged
+        options["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
         if self._is_stream:
             options |= {"drop_last": loader.drop_last, "generator": loader.generator}
             return data.DataLoader(loader.dataset, loader.batch_size, **options)
@@ -181,6 +209,35 @@ class DealtLoader:
             return None
         options |= {"sampler": self._jobs, "pin_memory": pins, "generator": torch.Generator()}
         return data.DataLoader(self._load, None, **options)
+
+
+class WholeLoader:
+    """A loader as the Trainer's loop and its callbacks see it, with the batches that one process has."""
+
+    def __init__(self, loader: DealtLoader) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("loader"), name)
+
+    def __len__(self) -> int:
+        return self.loader.num_batches()
+
+    def __iter__(self) -> Iterator[Any]:
+        """It reads nothing until it is asked, and `Updates` never asks. A callback may."""
+        yield from self.loader.whole()
+
+
+def _at_most(limit: int | None, batches: Iterator[Any]) -> Iterator[Any]:
+    """The Trainer's epoch ends at the loader's length, even if that was only an estimate."""
+    yield from itertools.islice(batches, limit)
+    next(batches, None)  # Accelerate looks ahead, and so lets a sampler come to its end
+
+
+def _start_worker(user_function: Callable[[int], None] | None, number: int) -> None:
+    shield_loader_worker()
+    if user_function is not None:
+        user_function(number)
 
 
 def check_same_hands(everyone: Sequence[object]) -> None:
@@ -208,7 +265,7 @@ class _Load(data.Dataset[Hand]):
             self._epoch = hand.epoch
         batches = []
         for items, seed in zip(hand.batches, hand.seeds, strict=False):
-            with rng.Generators(rng.derive(seed, "loading")):
+            with seeded_for_batch(rng.derive(seed, "loading"), self._collate, self._dataset):
                 batches.append(self._collate(self._fetch(items)))
         fillers = [copy_containers(batches[-1]) for _ in hand.seeds[len(batches) :]]
         return hand._replace(batches=batches + fillers)

@@ -6,16 +6,23 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from abreast.hf.patches import replaced
+from abreast.nested import map_tensors
 
 Counts = dict[str, Any]
 """What the libraries would have noted for one micro-batch."""
 
 
-def has_trl_loss(kind: type, mixin: type) -> bool:
-    """Whether the `compute_loss` behind the mixin's is TRL's, which gathers only to log."""
-    behind = kind.__mro__[kind.__mro__.index(mixin) + 1 :]
-    return next(base for base in behind if "compute_loss" in vars(base)).__module__.startswith("trl.")
+# Methods through which a loss hands in what is to be logged: of sentence-transformers, and of ORPO and CPO.
+_NOTING = ("track_loss_components", "store_metrics")
+
+
+def has_trl_counts(trainer: Any) -> bool:
+    """Whether it is one of TRL's, and keeps what it logs where `taking_counts` finds it."""
+    is_trl = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+    return is_trl and (hasattr(trainer, "_metrics") or hasattr(trainer, "store_metrics"))
 
 
 def check_loss(trainer: Any) -> None:
@@ -31,18 +38,21 @@ def check_loss(trainer: Any) -> None:
 
 
 @contextlib.contextmanager
-def taking_counts(trainer: Any, of_trl: bool) -> Iterator[Counts]:
+def taking_counts(trainer: Any) -> Iterator[Counts]:
     """In here the trainer's own tallies stay as they are, and what it adds goes to the result."""
-    counts: Counts = {}
+    counts: Counts = {"calls": []}
+    is_trl = has_trl_counts(trainer)
     with contextlib.ExitStack() as stack:
-        if of_trl and hasattr(trainer, "_metrics"):
+        if is_trl and hasattr(trainer, "_metrics"):
             metrics = {mode: collections.defaultdict(list) for mode in trainer._metrics}  # type: ignore[var-annotated]
             stack.enter_context(replaced(trainer, _metrics=metrics, _total_train_tokens=0))
             stack.callback(lambda: counts.update(metrics=metrics, tokens=trainer._total_train_tokens))
-        if hasattr(trainer, "track_loss_components"):
-            counts["components"] = []
-            note = functools.partial(_note_components, counts["components"])
-            stack.enter_context(replaced(trainer, track_loss_components=note))
+        notes = {
+            name: functools.partial(_note, counts["calls"], name)
+            for name in _NOTING
+            if hasattr(trainer, name)
+        }
+        stack.enter_context(replaced(trainer, **notes))
         yield counts
 
 
@@ -55,9 +65,9 @@ def add_counts(trainer: Any, counts: Counts) -> None:
                 trainer._metrics[mode][name] = [trainer._total_train_tokens]
             else:
                 trainer._metrics[mode][name] += values
-    for components in counts.get("components", ()):
-        trainer.track_loss_components(components)
+    for name, args, options in counts["calls"]:
+        getattr(trainer, name)(*args, **options)
 
 
-def _note_components(noted: list[dict[str, Any]], components: dict[str, Any]) -> None:
-    noted.append({name: value.detach() for name, value in components.items()})
+def _note(calls: list[Any], name: str, *args: Any, **options: Any) -> None:
+    calls.append((name, *map_tensors(torch.Tensor.detach, (args, options))))

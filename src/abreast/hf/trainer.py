@@ -14,10 +14,12 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from abreast import supervision
+from abreast.comm import Call, Op
 from abreast.errors import AbreastError, warn
 from abreast.hf import arguments, checkpoints, libraries
-from abreast.hf.accelerator import Accelerator, Scope
+from abreast.hf.accelerator import Accelerator
 from abreast.hf.checkpoints import CheckpointMixin
+from abreast.hf.dealing import WholeLoader
 from abreast.hf.evaluation import Evaluation
 from abreast.hf.patches import replaced
 from abreast.hf.trainer_run import TrainerRun
@@ -25,6 +27,7 @@ from abreast.hf.updates import Updates
 
 # Their `evaluation_loop` reads a batch only through `prediction_step`.
 _KNOWN_LOOPS = ("abreast.", "transformers.", "sentence_transformers.")
+_REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
 class TrainerMixin(CheckpointMixin):
@@ -40,7 +43,11 @@ class TrainerMixin(CheckpointMixin):
     """
 
     accelerator: Accelerator
+    callback_handler: Any
+    control: transformers.TrainerControl
     current_flos: float
+    log: Callable[..., None]
+    _globalstep_last_logged: int
     model_init: Callable[..., torch.nn.Module] | None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -58,7 +65,6 @@ class TrainerMixin(CheckpointMixin):
     ) -> None:
         arguments.check_version()
         arguments.check_class(type(self))
-        self.has_trl_loss = libraries.has_trl_loss(type(self), TrainerMixin)
         self._given_global_batch_size = global_batch_size
         self._run_options = dict(run_options or {})
         self._updates = None
@@ -155,7 +161,7 @@ class TrainerMixin(CheckpointMixin):
                 f"the global batch of {self.global_batch_size} makes only {accumulation} micro-batch(es), so "
                 f"some of the {self.run.data_size} workers are idle; lower per_device_train_batch_size"
             )
-        updates = Updates(self, None if checkpoint is None else self._saved_start(checkpoint))
+        updates = Updates(self, *self._saved_order(checkpoint))
         one_process = {"gradient_accumulation_steps": accumulation, "average_tokens_across_devices": False}
         with replaced(self, _updates=updates), replaced(self.args, **one_process), updates.in_charge():
             return self._stock._inner_training_loop(*args, resume_from_checkpoint=checkpoint, **options)
@@ -194,11 +200,37 @@ class TrainerMixin(CheckpointMixin):
         self._model_of_run = self.model
         return self._stock._prepare_for_training(*args, **options)
 
-    def compute_loss(self, *args: Any, **options: Any) -> Any:
-        """What TRL gathers here it only logs, and `libraries` brings that together afterwards."""
-        is_alone = self.has_trl_loss and self.accelerator.is_in_loss
-        with self.accelerator.working_on(Scope.ALONE if is_alone else self.accelerator.scope):
-            return self._stock.compute_loss(*args, **options)
+    def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> None:
+        """Callbacks may decide by a clock, or on worker 0 alone. The workers agree before each action."""
+        has_requests = self._agree_on_control()
+        logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        stock_log = self.log
+
+        def log_and_agree(*args: Any, **options: Any) -> None:
+            first_log.close()  # what a callback logs, perhaps on one worker, is none of our business
+            stock_log(*args, **options)
+            self._agree_on_control()
+
+        with contextlib.ExitStack() as first_log:
+            if logs:
+                first_log.enter_context(replaced(self, log=log_and_agree))
+            self._stock._maybe_log_save_evaluate(*args, **options)
+        if has_requests:
+            self._agree_on_control()
+
+    def _evaluate(self, *args: Any, **options: Any) -> Any:
+        metrics = self._stock._evaluate(*args, **options)
+        self._agree_on_control()
+        return metrics
+
+    def _agree_on_control(self) -> bool:
+        """What any worker's callbacks ask for, all do. Returns whether there is anything."""
+        own = tuple(name for name in _REQUESTS if getattr(self.control, name))
+        call = Call(Op.TRAINER, f"the callbacks' requests after step {self.state.global_step}")
+        requests = set().union(*self.run.workers.all_gather_alike(call, own).values())
+        for name in requests:
+            setattr(self.control, name, True)
+        return bool(requests)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.global_batch_size
@@ -225,7 +257,9 @@ class TrainerMixin(CheckpointMixin):
             replaced(self.args, average_tokens_across_devices=False),
             evaluation.in_charge(),
         ):
-            return self._stock.evaluation_loop(evaluation, *args, **options)
+            output = self._stock.evaluation_loop(evaluation, *args, **options)
+        self.callback_handler.eval_dataloader = WholeLoader(evaluation.loader)
+        return output
 
     def end(self) -> None:
         self.run.close()

@@ -1,6 +1,7 @@
 """The `Run` under a Trainer, with the few things that the Trainer needs beyond its public methods."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +27,11 @@ T = TypeVar("T")
 
 class TrainerRun(Run):
     """It prepares models and optimizers. Batches are the Trainer's own, and come from no prepared loader."""
+
+    @functools.cached_property
+    def checked_datasets(self) -> set[int]:
+        """The ids of those whose samples the workers have compared."""
+        return set()
 
     @property
     def workers(self) -> WorkerGroup:

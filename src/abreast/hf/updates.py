@@ -16,7 +16,7 @@ from abreast.errors import AbreastError
 from abreast.hf import libraries
 from abreast.hf.accelerator import Scope
 from abreast.hf.batches import on_one_batch
-from abreast.hf.dealing import DealtLoader, Hand, Start, check_same_hands
+from abreast.hf.dealing import DealtLoader, Hand, Start, WholeLoader, check_same_hands
 from abreast.hf.libraries import Counts
 from abreast.hf.patches import replaced
 
@@ -35,32 +35,18 @@ class Placeholder(dict[str, Any]):
         self.number = number  # in its update
 
 
-class Epochs:
-    """The loader as the Trainer's loop sees it, with the length that it has in one process."""
-
-    def __init__(self, loader: DealtLoader) -> None:
-        self.loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("loader"), name)
-
-    def __len__(self) -> int:
-        return self.loader.num_batches()
-
-    def __iter__(self) -> Iterator[Any]:
-        """It reads nothing until it is asked, and `Updates` never asks. A callback may."""
-        yield from self.loader
-
-
 class Updates:
     """For one call of `train`."""
 
-    def __init__(self, trainer: Any, resumed_start: Start | None) -> None:
-        self.epochs: Epochs | None = None
+    def __init__(
+        self, trainer: Any, resumed_start: Start | None, resumed_generators: list[Any] | None
+    ) -> None:
+        """Those are from the start of the saved epoch, and the loader's own at the time of saving."""
+        self.epochs: WholeLoader | None = None
         self.epoch = 0
         self.position = 0  # the updates of this epoch that have been taken
         self.start: Start | None = None  # of this epoch
-        self._resumed_start = resumed_start
+        self._resumed_start, self._resumed_generators = resumed_start, resumed_generators
         self._trainer = trainer
         self._stock = {name: getattr(trainer, name) for name in self._replacements()}
         self._skip = 0
@@ -68,6 +54,7 @@ class Updates:
         self._hands: Iterator[Hand] | None = None
         self._hand: Hand | None = None
         self._outcomes: list[Outcome] = []
+        self._is_cut_short = False  # whether the loop has yet to hear some of them
 
     def in_charge(self) -> contextlib.AbstractContextManager[None]:
         return replaced(self._trainer, **self._replacements())
@@ -82,18 +69,24 @@ class Updates:
             "_track_num_input_tokens": self._count_tokens,
         }
 
-    def _open(self) -> Epochs:
-        epochs = Epochs(self._trainer.accelerator.deal(self._stock["get_train_dataloader"]()))
-        if self.epochs is None:  # later calls are a callback's
-            self.epochs = epochs
-        return epochs
+    def _open(self) -> WholeLoader | DealtLoader:
+        loader: DealtLoader = self._trainer.accelerator.deal(self._stock["get_train_dataloader"]())
+        if self.epochs is not None:  # a callback has called
+            return loader
+        self.epochs = WholeLoader(loader)
+        return self.epochs
 
-    def _resume(self, epochs: Epochs, num_batches: int) -> Epochs:
+    def _resume(self, epochs: WholeLoader, num_batches: int) -> WholeLoader:
         self._skip = num_batches
         return epochs
 
     def _take(self, epoch_iterator: object, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
         """Placeholders for the next update, and its number of targets if the loss is divided by that."""
+        if self._is_cut_short:
+            raise AbreastError(
+                "a callback has ended the epoch in the middle of an update, all of whose micro-batches have "
+                "already run; set control.should_epoch_stop in on_step_end"
+            )
         if epoch_iterator is not self._epoch_iterator:
             self._epoch_iterator, self._hands = epoch_iterator, self._begin_epoch()
         if self._hands is None:
@@ -117,6 +110,9 @@ class Updates:
         self.start = loader.agree_on_start()
         if skip and self._resumed_start is not None:
             self.start = self._resumed_start
+        elif not skip and len(self._resumed_generators or ()) == len(self.start.own):
+            self.start = self.start._replace(own=self._resumed_generators or [])
+        self._resumed_generators = None
         self.epoch, self.position, self._skip = loader.epoch, skip // size, 0
         return loader.hands(size, self.start, skip, trains=True)
 
@@ -135,6 +131,7 @@ class Updates:
             own = self._train_on_hand(model, args, options)
             everyone = self._trainer.run.exchange("the losses", own)
             self._outcomes = [outcome for others in everyone for outcome in others]
+        self._is_cut_short = inputs.number < len(self._outcomes) - 1
         libraries.add_counts(self._trainer, self._outcomes[inputs.number].counts)
         return self._outcomes[inputs.number].loss
 
