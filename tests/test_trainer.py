@@ -1,6 +1,7 @@
 """On any number of workers, the Trainer and its subclasses give what the stock ones give in one process."""
 
 import functools
+import importlib
 import multiprocessing
 import os
 import random
@@ -51,19 +52,21 @@ def same_as_stock(script, folder, workers=3, run_options=None, tolerance=None, *
 
 
 @pytest.mark.parametrize("workers", [pytest.param(1, marks=slow), pytest.param(2, marks=slow), 3])
-@pytest.mark.parametrize("script", TOLERANCES)
+@pytest.mark.parametrize(
+    "script", [each if each in (bert, causal) else pytest.param(each, marks=slow) for each in TOLERANCES]
+)
 def test_weights_logs_and_metrics(tmp_path, script, workers):
     _, log = same_as_stock(script, tmp_path, workers)
     assert log[-1]["step"] == 8 and any("eval_loss" in entry for entry in log)
 
 
+@slow
 @pytest.mark.parametrize(
     ("script", "workers", "run_options"),
     [
         (bert, 3, {"shard_optimizer": True}),
-        (causal, 3, {"shard_parameters": True}),
-        *(pytest.param(each, 3, {"shard_parameters": True}, marks=slow) for each in TOLERANCES),
-        pytest.param(causal, 4, {"tensor_parallel": 2}, marks=slow),
+        *((each, 3, {"shard_parameters": True}) for each in TOLERANCES),
+        (causal, 4, {"tensor_parallel": 2}),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
@@ -71,6 +74,7 @@ def test_sharded(tmp_path, script, workers, run_options):
     same_as_stock(script, tmp_path, workers, run_options)
 
 
+@slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -91,6 +95,7 @@ def test_arguments(tmp_path, settings):
     )
 
 
+@slow
 def test_bf16(tmp_path):
     def script():
         base, arguments, options = bert()
@@ -103,6 +108,7 @@ def test_bf16(tmp_path):
         assert max((weights[name] - exact[0][name]).abs().max() for name in weights) > 1e-5
 
 
+@slow
 def test_streams(tmp_path):
     same_as_stock(streamed, tmp_path, max_steps=9)
 
@@ -113,12 +119,13 @@ def predictions(script, folder, **options):
     return result.predictions, result.label_ids, result.metrics["test_loss"]
 
 
-@pytest.mark.parametrize("script", [bert, causal, seq2seq])
+@pytest.mark.parametrize("script", [bert, causal, pytest.param(seq2seq, marks=slow)])
 def test_predict_before_training(tmp_path, script):
     expected = in_one_process(predictions, script, tmp_path, ours=False)
     assert_close(call(3, predictions, script, tmp_path), [expected] * 3, TOLERANCES[script])
 
 
+@slow
 def test_metrics_get_each_batch_as_in_one_process(tmp_path):
     def batches(ours):
         seen = []
@@ -144,6 +151,7 @@ class Normed(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
+@slow
 def test_plain_module_with_batch_norm(tmp_path):
     def script():
         base, arguments, options = bert()
@@ -176,11 +184,13 @@ class Custom:
         super().log(logs | {"rows": self.num_rows}, *args)
 
 
+@slow
 def test_subclass_with_its_own_loader_loss_and_gather(tmp_path):
     _, log = same_as_stock(bert, tmp_path, subclass=Custom)
     assert log[-1]["rows"] == 74
 
 
+@slow
 def test_callbacks_hear_what_they_would_in_one_process(tmp_path):
     def events(ours):
         heard = []
@@ -374,6 +384,7 @@ def test_options_of_other_libraries(tmp_path, script, settings):
         same_as_stock(script, tmp_path, tolerance=1e-5, **settings)
 
 
+@slow
 @on(3)
 def test_default_global_batch_is_the_stock_trainers(tmp_path):
     trainer = build(bert, tmp_path, given={"global_batch_size": None}, gradient_accumulation_steps=2)
@@ -390,6 +401,7 @@ def test_default_global_batch_is_the_stock_trainers(tmp_path):
     assert len(labels) == 2 and sum(everyone(len(labels[0]))) == 12
 
 
+@slow
 @on(3)
 def test_idle_workers_are_warned_of(tmp_path):
     trainer = build(bert, tmp_path, per_device_train_batch_size=6, max_steps=1, eval_strategy="no")
@@ -399,7 +411,7 @@ def test_idle_workers_are_warned_of(tmp_path):
     assert any(everyone(any("workers are idle" in str(each.message) for each in caught)))
 
 
-@on(2)
+@on(3)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -421,6 +433,10 @@ def test_classes_and_versions_that_are_refused_or_warned_of(tmp_path, monkeypatc
 
     with pytest.raises(TypeError, match="cannot run GRPOTrainer"):
         type("Ours", (abreast.hf.TrainerMixin, trl.GRPOTrainer), {})(model="none")
+    with pytest.raises(TypeError, match="cannot run GKDTrainer"):
+        type(
+            "Ours", (abreast.hf.TrainerMixin, importlib.import_module("trl.experimental.gkd").GKDTrainer), {}
+        )()
     with pytest.raises(TypeError, match="must come first"):
         type("Ours", (trl.SFTTrainer, abreast.hf.TrainerMixin), {})
     args = transformers.TrainingArguments(tmp_path, use_cpu=True)
@@ -433,7 +449,7 @@ def test_classes_and_versions_that_are_refused_or_warned_of(tmp_path, monkeypatc
         abreast.hf.Trainer(nn.Linear(1, 1), args)
 
 
-@on(2)
+@on(3)
 def test_data_and_steps_that_depend_on_the_worker_are_loud(tmp_path):
     rows = trainers.rows(37, 1, lambda ids: 0)
     with pytest.raises(abreast.AbreastError, match="read different batches"):

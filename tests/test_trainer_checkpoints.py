@@ -70,7 +70,8 @@ def test_dropout_is_the_same_on_any_worker_count_and_across_a_resume(tmp_path, s
     assert (without[0]["classifier.weight"] - expected[0]["classifier.weight"]).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("step", [pytest.param(2, marks=slow), pytest.param(4, marks=slow), 6])
+@slow
+@pytest.mark.parametrize("step", [2, 4, 6])
 def test_a_stream_resumes_in_a_later_pass(tmp_path, step):
     script = functools.partial(streamed, 0.2)
     expected, *_ = ours(3, script, tmp_path, max_steps=9, eval_strategy="no")
@@ -102,6 +103,7 @@ def test_parameters_of_a_loss_resume(tmp_path, run_options):
     assert_continued(ours(3, script, tmp_path, 1, **settings), expected)
 
 
+@slow
 def test_checkpoints_go_both_ways_between_ours_and_the_stock_trainer(tmp_path):
     expected = stock(bert, tmp_path / "stock")
     assert_continued(ours(3, bert, tmp_path / "stock", 5), expected)
@@ -109,16 +111,17 @@ def test_checkpoints_go_both_ways_between_ours_and_the_stock_trainer(tmp_path):
     assert_continued([stock(bert, tmp_path / "ours", 5)], expected)
 
 
+@slow
 @pytest.mark.parametrize(
     ("script", "first", "second"),
     [
         (causal, SHARDED, PLAIN),
-        pytest.param(causal, PLAIN, SHARDED, marks=slow),
-        pytest.param(causal, SHARDED, SHARDED, marks=slow),
-        pytest.param(causal, SHARDED, {"tensor_parallel": 2}, marks=slow),
-        pytest.param(bert, {"shard_optimizer": True}, PLAIN, marks=slow),
-        pytest.param(bert, PLAIN, {"shard_optimizer": True}, marks=slow),
-        *(pytest.param(each, how, how, marks=slow) for each in (lora, encoder) for how in (PLAIN, SHARDED)),
+        (causal, PLAIN, SHARDED),
+        (causal, SHARDED, SHARDED),
+        (causal, SHARDED, {"tensor_parallel": 2}),
+        (bert, {"shard_optimizer": True}, PLAIN),
+        (bert, PLAIN, {"shard_optimizer": True}),
+        *((each, how, how) for each in (lora, encoder) for how in (PLAIN, SHARDED)),
     ],
     ids=lambda value: value.__name__ if callable(value) else "-".join(value or ["plain"]),
 )
@@ -132,7 +135,8 @@ def test_resuming_with_another_layout(tmp_path, script, first, second):
             assert_close(load_file(tmp_path / "checkpoint-3" / name), load_file(theirs), 1e-5)
 
 
-@pytest.mark.parametrize("run_options", [PLAIN, pytest.param(SHARDED, marks=slow)], ids=["plain", "sharded"])
+@slow
+@pytest.mark.parametrize("run_options", [PLAIN, SHARDED], ids=["plain", "sharded"])
 def test_best_model_is_kept_loaded_and_opens_with_from_pretrained(tmp_path, run_options):
     settings = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     settings |= {"save_total_limit": 2, "metric_for_best_model": "loss", "greater_is_better": True}
@@ -157,6 +161,7 @@ def test_stored_checkpoint_continues(tmp_path):
         assert_close(weights, expected)
 
 
+@slow
 def test_early_stopping(tmp_path):
     def script():
         base, arguments, options = bert()
@@ -184,6 +189,7 @@ def test_a_full_disk_raises_on_all_workers_and_leaves_no_part_of_a_checkpoint(tm
     trainer.run.close()
 
 
+@slow
 @on(2)
 def test_worker_0_alone_may_save_a_model_that_is_not_sharded(tmp_path):
     trainer = build(bert, tmp_path, max_steps=1, eval_strategy="no")
@@ -195,6 +201,7 @@ def test_worker_0_alone_may_save_a_model_that_is_not_sharded(tmp_path):
     trainer.run.close()
 
 
+@slow
 @on(2)
 def test_resuming_what_cannot_be_resumed_is_loud(tmp_path):
     with pytest.raises(ValueError, match="there is no checkpoint in"):

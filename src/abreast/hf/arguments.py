@@ -26,6 +26,7 @@ _REFUSED = {
     "save_on_each_node": "leave it out, and give output_dir a folder that all machines share",
     "enable_jit_checkpoint": "have a callback set control.should_save when trainer.run.should_stop is true",
 }
+_GENERATE_IN_THEIR_STEP = ("GKDTrainer", "OnlineDPOTrainer")
 _WITHOUT_EFFECT = ("ddp_bucket_cap_mb", "ddp_static_graph", "ddp_broadcast_buffers")
 _REFUSED_RUN_OPTIONS = {
     "seed": "use TrainingArguments(seed=...)",
@@ -102,12 +103,15 @@ def check(args: TrainingArguments, run_options: Mapping[str, Any]) -> None:
 
 
 def check_class(kind: type) -> None:
-    """TRL's trainers that generate have a loader of their own, which repeats prompts across the workers."""
+    """Most of TRL's trainers that generate have a loader that repeats prompts across the workers."""
     for base in kind.__mro__:
-        if base.__module__.startswith("trl.") and {"get_train_dataloader", "train"} & vars(base).keys():
+        has_own_loader = bool({"get_train_dataloader", "train"} & vars(base).keys())
+        if base.__module__.startswith("trl.") and (
+            has_own_loader or base.__name__ in _GENERATE_IN_THEIR_STEP
+        ):
             raise TypeError(
-                f"abreast.hf cannot run {base.__name__}, which shares out its generations among the workers "
-                "itself; use it without TrainerMixin"
+                f"abreast.hf cannot run {base.__name__}, which generates while it trains; use it without "
+                "TrainerMixin"
             )
 
 
