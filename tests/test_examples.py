@@ -38,6 +38,7 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.mark.slow
 def test_gpt_learns_alike_on_1_and_3_workers_and_resumes(text, tmp_path):
     arguments = ["train_gpt.py", "--text", text, "--checkpoints", tmp_path / "checkpoints"]
     alone, together = losses(call(1, output_of, *arguments[:3])[0]), losses(call(3, output_of, *arguments)[0])
@@ -96,7 +97,6 @@ def digest_of(output):
     return re.search(r"SHA-256 of the weights: (\w+)", output)[1]
 
 
-@pytest.mark.slow
 def test_gpt_with_dropout_has_the_same_bits_on_1_and_3_workers(text):
     outputs = [call(workers, output_of, *BITWISE, "--text", text, "--updates", 9)[0] for workers in (1, 3)]
     assert digest_of(outputs[0]) == digest_of(outputs[1])

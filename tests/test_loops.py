@@ -86,6 +86,7 @@ def test_exact_or_loud(name):
     check_unbroken(name)
 
 
+@pytest.mark.slow
 @on(1, 2)
 @pytest.mark.parametrize("name", slow_unless_awkward())
 def test_exact_or_loud_on_fewer_workers(name):

@@ -122,7 +122,9 @@ STOPS = {"bottom": (1, 7, 8, 10), "top": (0, 5, 7, 9), "after break": (6, 10), "
 
 
 @on(2)
-@pytest.mark.parametrize("where", STOPS)
+@pytest.mark.parametrize(
+    "where", ["bottom", *(pytest.param(where, marks=pytest.mark.slow) for where in list(STOPS)[1:])]
+)
 @pytest.mark.parametrize("name", SOURCES)
 def test_bit_identical_with_dropout(tmp_path, name, where):
     expected, order = leg(None, {}, SOURCES[name], dropout=0.3)

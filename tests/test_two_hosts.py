@@ -64,7 +64,8 @@ def test_a_machine_is_lost_and_comes_back(tmp_path):
     assert weights(output) == alone()
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--large", "--timeout=10"], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--large", "--timeout=10"]])
 def test_both_sides_of_a_cut_link_end_with_a_message(tmp_path, flags):
     arguments = [JOB, tmp_path, "--epochs=1000000", "--timeout=3", *flags]
     with link.two_hosts("20mbit") as hosts, link.launched(hosts, *arguments, **PIPES) as processes:
