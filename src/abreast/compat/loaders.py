@@ -13,7 +13,8 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.compat.options import DataLoaderConfiguration
 from abreast.compat.persistent_seed import PersistentSeed
 from abreast.compat.sharding import BatchSamplerShard, StreamShard, dispatch
-from abreast.data.source import sampler_chain, set_dataset_epoch, unchanged
+from abreast.data.loader_workers import unchanged
+from abreast.data.source import sampler_chain, set_dataset_epoch
 from abreast.data.turn import Batch, count_samples
 from abreast.errors import CheckpointError
 from abreast.step.join import Join

@@ -9,7 +9,7 @@ from abreast import _torch, compression
 from abreast.comm import WorkerGroup
 from abreast.compat.accumulation import Accumulation
 from abreast.compat.options import DistributedDataParallelKwargs
-from abreast.data.source import unchanged
+from abreast.data.loader_workers import unchanged
 from abreast.data_parallel import DataParallel
 from abreast.step.ddp import DdpController, DdpOptions
 

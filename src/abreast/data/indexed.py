@@ -21,6 +21,7 @@ from abreast.data import huggingface
 from abreast.data import plan as planning
 from abreast.data.collation import Collate, load_piece
 from abreast.data.copying import one_ahead
+from abreast.data.loader_workers import Jobs
 from abreast.data.plan import Plan, Share
 from abreast.data.seeds import Draws, Seeds
 from abreast.data.source import Request, Source, Trace, set_dataset_epoch
@@ -71,7 +72,7 @@ class Indexed(Source):
         ]
         self._history: list[_EarlierPass] = []  # only for a sampler that nothing but a replay restores
         self._fetcher = _Fetcher(self.dataset, loader.collate_fn, self.whole, plan.tail)
-        self._jobs = _Jobs()
+        self._jobs = Jobs[_Job]()
 
     def must_agree(self, micro: int | None) -> bool:
         if self.whole and micro is not None:
@@ -236,15 +237,6 @@ class _Fetcher(data.Dataset[Any]):
 
     def _samples(self, indices: list[Any]) -> Any:
         return self._many(indices) if self._many else [self._dataset[index] for index in indices]
-
-
-class _Jobs:
-    """A sampler whose content changes from pass to pass, as persistent workers need."""
-
-    current: Iterator[_Job]
-
-    def __iter__(self) -> Iterator[_Job]:
-        return self.current
 
 
 def _plain(index: Any) -> Any:

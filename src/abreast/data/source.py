@@ -2,21 +2,19 @@
 
 import abc
 import contextlib
-import functools
-import multiprocessing
 import random
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from abreast import _torch, rng
+from abreast import rng
 from abreast.comm import WorkerGroup
+from abreast.data.loader_workers import inner_loader, start_pass
 from abreast.data.plan import Cut, Plan
 from abreast.data.seeds import Draws, Seeds, draw_seed
 from abreast.data.turn import Batch, Turn
-from abreast.preemption import shield_loader_worker, starting_loader_workers
 from abreast.rng import AnyGenerator
 
 Trace = dict[str, Any]
@@ -167,22 +165,10 @@ class Source(abc.ABC):
         """The items of `dataset`, fetched by as many processes as the user's loader asks for."""
         user = self.loader
         if self._inner is None or not user.persistent_workers:
-            self._inner = DataLoader(
-                dataset,
-                batch_size=None,
-                sampler=sampler,
-                collate_fn=unchanged,
-                generator=seeds,
-                worker_init_fn=functools.partial(_start_worker, self.dataset, user.worker_init_fn),
-                num_workers=user.num_workers,
-                pin_memory=user.pin_memory,
-                timeout=user.timeout,
-                multiprocessing_context=user.multiprocessing_context,
-                prefetch_factor=user.prefetch_factor,
-                persistent_workers=user.persistent_workers,
+            self._inner = inner_loader(
+                user, dataset, batch_size=None, sampler=sampler, generator=seeds, pin_memory=user.pin_memory
             )
-        with starting_loader_workers((user.multiprocessing_context or multiprocessing).get_start_method()):
-            return iter(self._inner)
+        return start_pass(self._inner)
 
     def release(self) -> None:
         """End persistent loader workers now, and not whenever the collector comes."""
@@ -218,14 +204,3 @@ def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
 def is_torchdata_loader(loader: object) -> bool:
     """Its `StatefulDataLoader`, which iterates as torch's does, and can save its place."""
     return isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith("torchdata.")
-
-
-def unchanged(item: Any) -> Any:
-    return item
-
-
-def _start_worker(dataset: Any, user_function: Callable[[int], None] | None, number: int) -> None:
-    shield_loader_worker()
-    _torch.show_dataset_to_loader_worker(dataset)
-    if user_function is not None:
-        user_function(number)

@@ -3,9 +3,7 @@
 Every worker goes through the whole order, or the whole stream, and collates only its own batches.
 """
 
-import functools
 import itertools
-import multiprocessing
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,24 +15,17 @@ from transformers.trainer_utils import has_length
 from abreast import parts, rng
 from abreast.comm import Call, Op
 from abreast.data.agreement import check_same_data
+from abreast.data.loader_workers import Jobs, inner_loader, start_pass
 from abreast.data.seeds import Draws, draw_seed
-from abreast.data.source import set_dataset_epoch, unchanged
+from abreast.data.source import set_dataset_epoch
 from abreast.data.turn import mark_of
 from abreast.errors import MismatchError, warn
 from abreast.hf.contents import check_same_contents
 from abreast.hf.own_randomness import seeded_for_batch
 from abreast.hf.trainer_run import TrainerRun
 from abreast.nested import copy_containers, to_device
-from abreast.preemption import shield_loader_worker, starting_loader_workers
 
 _MARKED_HANDS = 4  # in which the workers compare what they have read
-_WORKER_OPTIONS = (
-    "num_workers",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-    "timeout",
-)
 
 
 class Hand(NamedTuple):
@@ -75,7 +66,7 @@ class DealtLoader:
             )
         self._is_stream = isinstance(source.dataset, data.IterableDataset)
         self._load = _Load(source.loader, self._is_stream)
-        self._jobs = _Jobs()
+        self._jobs = Jobs[Hand]()
         self._inner = self._make_inner()
         self._num_passes = 0
         self._was_checked = False
@@ -130,7 +121,7 @@ class DealtLoader:
             hands: Iterable[Hand] = map(self._load.__getitem__, jobs)
         else:
             self._jobs.current = jobs
-            hands = self._start_inner()
+            hands = start_pass(self._inner)
         for hand in hands:
             yield hand._replace(batches=to_device(hand.batches, self._run.device))
         self.epoch = epoch + 1
@@ -168,18 +159,12 @@ class DealtLoader:
     def _open(self) -> Iterator[Any]:
         loader, self._num_passes = self._source.loader, self._num_passes + 1
         if self._is_stream:
-            return self._start_inner()
+            assert self._inner is not None
+            return start_pass(self._inner)
         order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
         if self._source.takes_base_seed(self._num_passes - 1):
             draw_seed(loader.generator or torch.default_generator)
         return order
-
-    def _start_inner(self) -> Iterator[Any]:
-        assert self._inner is not None
-        with starting_loader_workers(
-            (self._inner.multiprocessing_context or multiprocessing).get_start_method()
-        ):
-            return iter(self._inner)
 
     def _deal(
         self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int, epoch: int
@@ -198,17 +183,20 @@ class DealtLoader:
     def _make_inner(self) -> data.DataLoader[Any] | None:
         """For a stream it reads the samples, and otherwise it loads whole hands."""
         loader = self._source.loader
-        options: dict[str, Any] = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
-        options["collate_fn"] = unchanged
-        options["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
         if self._is_stream:
-            options |= {"drop_last": loader.drop_last, "generator": loader.generator}
-            return data.DataLoader(loader.dataset, loader.batch_size, **options)
+            options = {name: getattr(loader, name) for name in ("batch_size", "drop_last", "generator")}
+            return inner_loader(loader, loader.dataset, **options)
         pins = loader.pin_memory and self._run.device.type != "cpu"
         if not (loader.num_workers or pins):
             return None
-        options |= {"sampler": self._jobs, "pin_memory": pins, "generator": torch.Generator()}
-        return data.DataLoader(self._load, None, **options)
+        return inner_loader(
+            loader,
+            self._load,
+            batch_size=None,
+            sampler=self._jobs,
+            pin_memory=pins,
+            generator=torch.Generator(),
+        )
 
 
 class WholeLoader:
@@ -232,12 +220,6 @@ def _at_most(limit: int | None, batches: Iterator[Any]) -> Iterator[Any]:
     """The Trainer's epoch ends at the loader's length, even if that was only an estimate."""
     yield from itertools.islice(batches, limit)
     next(batches, None)  # Accelerate looks ahead, and so lets a sampler come to its end
-
-
-def _start_worker(user_function: Callable[[int], None] | None, number: int) -> None:
-    shield_loader_worker()
-    if user_function is not None:
-        user_function(number)
 
 
 def check_same_hands(everyone: Sequence[object]) -> None:
@@ -277,12 +259,3 @@ class _Load(data.Dataset[Hand]):
             return self._dataset[items]
         many = getattr(self._dataset, "__getitems__", None)
         return many(items) if many else [self._dataset[index] for index in items]
-
-
-class _Jobs:
-    """A sampler whose content changes from pass to pass, as persistent workers need."""
-
-    current: Iterator[Hand]
-
-    def __iter__(self) -> Iterator[Hand]:
-        return self.current
