@@ -25,6 +25,7 @@ import abreast
 from abreast import layout
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.distributed import TorchTransport
+from abreast.comm.values import all_gather_values
 from abreast.optim import partition
 
 CPU = torch.device("cpu")
@@ -179,6 +180,21 @@ def test_what_is_said_in_every_step_is_summed_and_not_gathered():
             if turn == 2:
                 patch.setattr(TorchTransport, "all_gather_bytes", None)
         assert turn == 9
+
+
+@on(3)
+def test_numbers_on_the_host_are_gathered_in_one_collective():
+    def numbers(rank):
+        dtypes = (torch.bfloat16, torch.float64, torch.int64, torch.bool)
+        return [*(torch.tensor(rank / 2).to(dtype) for dtype in dtypes), torch.tensor(rank * 1j).conj().imag]
+
+    group = WorkerGroup(dist.group.WORLD, torch.device("cpu"), share_memory=False)
+    before = group.bytes_sent
+    group.barrier(Call(Op.GATHER))
+    one_message = group.bytes_sent - before
+    assert_close(all_gather_values(group, Call(Op.GATHER), numbers(rank())), [*map(numbers, range(3))], 0)
+    assert group.bytes_sent - before == 2 * one_message
+    group.close()
 
 
 @on(2)

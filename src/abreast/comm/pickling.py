@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from abreast import _torch
 from abreast.comm.transport import as_bytes
 from abreast.errors import AbreastError
+
+Choice = Callable[[torch.Tensor], bool]
 
 
 def encode(value: Any) -> bytes:
@@ -29,10 +32,10 @@ def portable(error: Exception) -> Exception:
         return AbreastError(f"{type(error).__name__}: {error}")
 
 
-def encode_without_tensors(value: Any, device: torch.device) -> tuple[bytes, list[torch.Tensor]]:
-    """Pickle, but for the ordinary tensors on this device, which are returned beside the bytes."""
+def encode_without_tensors(value: Any, goes_apart: Choice) -> tuple[bytes, list[torch.Tensor]]:
+    """Pickle, but for the ordinary tensors that are chosen, which are returned beside the bytes."""
     buffer = io.BytesIO()
-    pickler = _TensorPickler(buffer, device)
+    pickler = _TensorPickler(buffer, goes_apart)
     pickler.dump(value)
     return buffer.getvalue(), pickler.tensors
 
@@ -48,19 +51,19 @@ class _Pickler(pickle.Pickler):
         tensor = value.detach().cpu()
         if tensor.is_sparse:
             return _sparse, (tensor.coalesce().indices(), tensor.coalesce().values(), tuple(tensor.shape))
-        data = bytearray(as_bytes(tensor.resolve_conj().contiguous()).numpy().data)
+        data = bytearray(as_bytes(tensor.resolve_conj().resolve_neg().contiguous()).numpy().data)
         return _dense, (data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 
 class _TensorPickler(_Pickler):
-    def __init__(self, buffer: io.BytesIO, device: torch.device) -> None:
+    def __init__(self, buffer: io.BytesIO, goes_apart: Choice) -> None:
         super().__init__(buffer, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[torch.Tensor] = []
-        self._device = device
+        self._goes_apart = goes_apart
 
     def persistent_id(self, value: Any) -> int | None:
         is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and _torch.has_plain_storage(value)
-        if not is_plain or value.device != self._device:
+        if not is_plain or not self._goes_apart(value):
             return None
         self.tensors.append(value)
         return len(self.tensors) - 1

@@ -44,7 +44,7 @@ class _Blank(NamedTuple):
 
 
 def all_gather_values(group: WorkerGroup, call: Call, value: T, way_back: WayBack | None = None) -> list[T]:
-    """Every worker's value, in order of rank. Only what lies around the tensors is pickled.
+    """Every worker's value, in order of rank. Tensors on a device stay there.
 
     With a `way_back`, a tensor gets the gradients that all workers' losses have for it.
     """
@@ -52,8 +52,15 @@ def all_gather_values(group: WorkerGroup, call: Call, value: T, way_back: WayBac
         return [value]
     if group.inside_join:  # a joined worker shadows messages, and would miss the tensors
         return list(group.all_gather_object(call, value).values())
-    outline, own = pickling.encode_without_tensors(value, group.device)
     keeps_graph = way_back is not None and torch.is_grad_enabled()
+
+    def needs_the_transport(tensor: torch.Tensor) -> bool:
+        """A number that is on the host anyway goes in the message, which may save a collective."""
+        if tensor.device != group.device:
+            return False
+        return group.transport.is_queued or tensor.ndim > 0 or (keeps_graph and tensor.requires_grad)
+
+    outline, own = pickling.encode_without_tensors(value, needs_the_transport)
     own_blanks = [_Blank(tensor.shape, tensor.dtype, keeps_graph and tensor.requires_grad) for tensor in own]
     outlines, blanks = zip(*group.all_gather_object(call, (outline, own_blanks)).values(), strict=True)
     if any(blank.requires_grad for others in blanks for blank in others):
