@@ -14,6 +14,7 @@ from abreast import parts
 from abreast.errors import CheckpointError
 from abreast.parts import Box
 
+_PLAIN = {type(None), bool, int, str}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
 
@@ -48,6 +49,8 @@ Named = dict[str, torch.Tensor | Scattered]
 
 def encode(value: object, path: str, tensors: Named) -> Any:
     """JSON for a value. Its tensors are added to `tensors`, named after their place in it."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         return {tag: encode(torch.from_numpy(np.array(value)), path, tensors)}
@@ -73,7 +76,7 @@ def encode(value: object, path: str, tensors: Named) -> Any:
         return {"$tensor": path}
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": repr(value)}
-    if value is None or isinstance(value, (bool, int, float, str)):
+    if isinstance(value, (int, float, str)):
         return value
     if isinstance(value, Mapping):
         kind = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
@@ -82,7 +85,9 @@ def encode(value: object, path: str, tensors: Named) -> Any:
         items = [[encode(k, path, tensors), encode(v, f"{path}/{k}", tensors)] for k, v in value.items()]
         return {f"${kind}": items}
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
-        items = [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+        items = list(value)
+        if not _PLAIN.issuperset(map(type, items)):  # each worker's random state has hundreds of integers
+            items = [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(items)]
         if isinstance(value, collections.deque):
             return {"$deque": [items, value.maxlen]}
         return next(({f"${n}": items} for n, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)

@@ -43,7 +43,7 @@ class Replicas:
         elif phase == 1 and (self._reductions == 1 or not self._group.transport.is_queued):
             self.check_weights(call)
         elif phase == 1:
-            self._earlier = Readback(checksums_of(_whole_ones(self._parameters.by_name()).values()))
+            self._earlier = Readback(_checksums(_whole_ones(self._parameters.by_name()).values()))
         elif phase == 1 + LAG and self._reductions > _PERIOD and self._group.transport.is_queued:
             earlier, self._earlier = self._earlier, None
             if not self._are_alike(call, [] if earlier is None else earlier.tolist()):
@@ -82,7 +82,7 @@ class Replicas:
         group = self._group
         if group.size == 1:
             return None
-        checksums = dict(zip(tensors, checksums_of(tensors.values()).tolist(), strict=True))
+        checksums = dict(zip(tensors, _checksums(tensors.values()).tolist(), strict=True))
         if self._are_alike(call, checksums.values()):
             return None
         everyone = group.all_gather_object(call, checksums)
@@ -130,7 +130,7 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
 
 
-def checksums_of(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+def _checksums(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """The sums of their bits, taken as integers."""
     sums = []
     for tensor in tensors:
