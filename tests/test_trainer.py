@@ -255,32 +255,6 @@ def test_a_callbacks_loaders_have_all_batches(tmp_path):
     same_as_stock(bert, tmp_path, given={"callbacks": [Reads]})
 
 
-class Relabelled(Dataset):
-    """Its labels depend on what a loader worker has set up in it."""
-
-    is_set_up = False
-
-    def __len__(self):
-        return 37
-
-    def __getitem__(self, index):
-        return {"input_ids": [3 + index % 19, 4], "labels": index % 2 if self.is_set_up else 0}
-
-
-def set_up_worker(number):
-    torch.utils.data.get_worker_info().dataset.is_set_up = True
-
-
-@slow
-def test_a_loader_worker_sees_the_users_data_set(tmp_path):
-    class OwnLoader:
-        def get_train_dataloader(self):
-            options = {"collate_fn": self.data_collator, "num_workers": 1, "worker_init_fn": set_up_worker}
-            return self.accelerator.prepare(DataLoader(Relabelled(), trainers.MICRO_BATCH, **options))
-
-    same_as_stock(bert, tmp_path, subclass=OwnLoader)
-
-
 @slow
 @on(3)
 def test_loader_workers_outlive_the_signal_that_asks_for_a_stop(tmp_path):

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -50,6 +51,20 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 def copy_containers(value: Any) -> Any:
     """The same leaves, safe from code that pops keys or moves fields."""
     return map_leaves(lambda leaf: leaf, value)
+
+
+def copy_contents(value: Any) -> Any:
+    """Its tensors and arrays too are copies. Unlike `deepcopy`, it is quick with a list of tokens."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if type(value) is list and _PLAIN.issuperset(map(type, value)):
+        return list(value)
+    items = children(value)
+    if items is None:
+        return value
+    return rebuild(value, {key: copy_contents(item) for key, item in items.items()})
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

@@ -194,6 +194,11 @@ def show_dataset_to_loader_worker(dataset: object) -> None:
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
+def given_num_samples(sampler: torch.utils.data.RandomSampler) -> int | None:
+    """None if it follows the length of its data set."""
+    return sampler._num_samples
+
+
 def pin_memory(data: Any) -> Any:
     return torch.utils.data._utils.pin_memory.pin_memory(data)
 

@@ -23,10 +23,10 @@ class Jobs(Generic[T]):
 
 
 def inner_loader(user: DataLoader[Any], dataset: Any, **options: Any) -> DataLoader[Any]:
-    """It collates nothing. In its workers, `get_worker_info().dataset` is the user's data set."""
+    """By default it collates nothing. In its workers, `get_worker_info().dataset` is the user's."""
+    options.setdefault("collate_fn", unchanged)
     return DataLoader(
         dataset,
-        collate_fn=unchanged,
         worker_init_fn=functools.partial(_start_worker, user.dataset, user.worker_init_fn),
         num_workers=user.num_workers,
         timeout=user.timeout,

@@ -11,6 +11,7 @@ import torch
 from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import RandomSampler
 
+from abreast import _torch
 from abreast.errors import warn
 from abreast.hf.dealing import DealtLoader
 from abreast.hf.trainer_run import TrainerRun
@@ -75,15 +76,13 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_data_loader(self, data_loader: Any, device_placement: bool | None = None) -> DealtLoader:
         """It shuffles as under Accelerate, where the order follows the seed and the epoch alone."""
-        batches = getattr(data_loader, "batch_sampler", None)
-        if batches is None:
-            batches = getattr(data_loader, "sampler", None)
+        batches = batch_sampler_of(data_loader)
         sampler = getattr(batches, "sampler", None)
         if isinstance(sampler, RandomSampler) and self.use_seedable_sampler:
-            batches.sampler = SeedableRandomSampler(  # type: ignore[union-attr]
+            batches.sampler = SeedableRandomSampler(
                 sampler.data_source,
                 sampler.replacement,
-                sampler.num_samples,
+                _torch.given_num_samples(sampler),
                 sampler.generator,
                 data_seed=self.dataloader_config.data_seed,
             )
@@ -173,6 +172,12 @@ class Accelerator(accelerate.Accelerator):
             )
         own = [] if self.scope is Scope.FILLER else [map_tensors(torch.Tensor.detach, value)]
         return [value for others in self.run.exchange("gather", own) for value in others]
+
+
+def batch_sampler_of(loader: object) -> Any:
+    """With `batch_size=None`, its sampler may be one."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(loader, "sampler", None) if batches is None else batches
 
 
 def _first_rows(value: Any, count: int | None, as_objects: bool) -> Any:

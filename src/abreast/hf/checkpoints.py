@@ -19,10 +19,9 @@ from abreast.checkpoint import adapter_export, files, locations
 from abreast.checkpoint.writing import check_can_rename, partial_folder, writing
 from abreast.comm import Call, Op
 from abreast.errors import CheckpointError, warn
-from abreast.hf.dealing import Start
 from abreast.hf.patches import replaced
 from abreast.hf.trainer_run import TrainerRun
-from abreast.hf.updates import Updates
+from abreast.hf.updates import Updates, set_random
 
 _PLACE, _OPTIMIZER, _RANDOM = "abreast_state.json", "abreast", "rng_state.pth"
 _OUTSIDE = "abreast_parameters.pt"
@@ -30,7 +29,7 @@ _WHAT = "a checkpoint"
 
 
 def saved_place(checkpoint: str) -> dict[str, int]:
-    """Our `global_batch_size`, `epoch` and `updates` in that. It is empty if the stock Trainer wrote it."""
+    """The global batch, and how far the data has got. It is empty if the stock Trainer wrote it."""
     file = Path(checkpoint, _PLACE)
     return json.loads(file.read_bytes()) if file.exists() else {}  # type: ignore[no-any-return]
 
@@ -40,12 +39,22 @@ def stock_workers(checkpoint: str) -> int:
     return len(list(Path(checkpoint).glob("rng_state_*.pth"))) or 1
 
 
+def read_random(checkpoint: str | None) -> dict[str, Any]:
+    """The states of the generators, with our entries if we wrote it. It is empty if there are none."""
+    for name in (_RANDOM, "rng_state_0.pth"):
+        if checkpoint is not None and Path(checkpoint, name).exists():
+            with safe_globals():
+                return torch.load(Path(checkpoint, name), weights_only=True)  # type: ignore[no-any-return]
+    return {}
+
+
 class CheckpointMixin:
     """The part of `TrainerMixin` that writes and reads files. Its methods override the Trainer's."""
 
     run: TrainerRun
     global_batch_size: int
     _updates: Updates | None
+    _begun_loaders: set[str]  # the names of the kept loaders for evaluation that have had a pass
     args: Any
     model: Any
     state: Any
@@ -97,6 +106,7 @@ class CheckpointMixin:
         place = {"global_batch_size": self.global_batch_size}
         if self._updates is not None:
             place |= {"epoch": self._updates.epoch, "updates": self._updates.position}
+            place["is_in_epoch"] = self._updates.is_in_epoch
         (checkpoint / _PLACE).write_text(json.dumps(place))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -159,25 +169,11 @@ class CheckpointMixin:
                 state["abreast_order"] = tuple(self._updates.start)
                 assert self._updates.epochs is not None
                 state["abreast_generators"] = self._updates.epochs.loader.own_start().own
+            state["abreast_begun_loaders"] = sorted(self._begun_loaders)
             torch.save(state, Path(output_dir, _RANDOM))
 
-    def _read_random(self, checkpoint: str) -> dict[str, Any]:
-        for name in (_RANDOM, "rng_state_0.pth"):
-            if Path(checkpoint, name).exists():
-                with safe_globals():
-                    return torch.load(Path(checkpoint, name), weights_only=True)  # type: ignore[no-any-return]
-        return {}
-
-    def _saved_order(self, checkpoint: str | None) -> tuple[Start | None, list[Any] | None]:
-        """What the order of the saved epoch depends on, and what that of the next does."""
-        state = {} if checkpoint is None else self._read_random(checkpoint)
-        order = state.get("abreast_order")
-        return None if order is None else Start(*order), state.get("abreast_generators")
-
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """The device's generator is left alone: each batch seeds it anew."""
-        if checkpoint is not None and (state := self._read_random(checkpoint)):
-            rng.set_state(state | {"torch": state["cpu"]})
+        set_random(read_random(checkpoint))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

@@ -3,6 +3,7 @@
 Every worker goes through the whole order, or the whole stream, and collates only its own batches.
 """
 
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,20 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
-from transformers.trainer_utils import has_length
 
 from abreast import parts, rng
 from abreast.comm import Call, Op
 from abreast.data.agreement import check_same_data
 from abreast.data.loader_workers import Jobs, inner_loader, start_pass
 from abreast.data.seeds import Draws, draw_seed
-from abreast.data.source import set_dataset_epoch
 from abreast.data.turn import mark_of
 from abreast.errors import MismatchError, warn
 from abreast.hf.contents import check_same_contents
-from abreast.hf.own_randomness import seeded_for_batch
+from abreast.hf.own_randomness import load_with_seed
 from abreast.hf.trainer_run import TrainerRun
-from abreast.nested import copy_containers, to_device
+from abreast.nested import copy_containers, copy_contents, to_device
 
 _MARKED_HANDS = 4  # in which the workers compare what they have read
 
@@ -56,6 +55,8 @@ class DealtLoader:
         """`note_batch` hears whether each batch that is yielded is a filler, and None after the last."""
         self.original = original
         self.epoch = 0
+        self.has_begun = False  # whether it has had a pass, also before a resume
+        self.drawn_at_end: rng.State = {}  # what the end of the order has left in the global generators
         self.was_pooled = False  # whether the loop over it has shared anything with the other workers
         self._run, self._seed, self._note_batch = run, seed, note_batch
         self._source = source = run.open_source(original)
@@ -68,7 +69,7 @@ class DealtLoader:
         self._load = _Load(source.loader, self._is_stream)
         self._jobs = Jobs[Hand]()
         self._inner = self._make_inner()
-        self._num_passes = 0
+        self._has_read_stream = False  # in this process
         self._was_checked = False
 
     def __getattr__(self, name: str) -> Any:
@@ -109,20 +110,26 @@ class DealtLoader:
             self._was_checked = True
         return self._run.workers.all_gather_object(Call(Op.TRAINER, "a new pass"), self.own_start())[0]
 
-    def hands(self, size: int, start: Start, skip: int = 0, trains: bool = False) -> Iterator[Hand]:
-        """One pass, `size` batches at a time. A batch for training has a seed that a resume repeats."""
-        epoch = self.epoch
+    def hands(
+        self, size: int, start: Start, skip: int = 0, limit: int | None = None, trains: bool = False
+    ) -> Iterator[Hand]:
+        """One pass of at most `limit` batches, `size` at a time, without the first `skip` hands.
+
+        The order draws from generators of its own, and moves the global ones as a DataLoader would. A batch
+        for training has a seed that a resume repeats.
+        """
+        epoch, draws, self.drawn_at_end = self.epoch, Draws(0, start.global_ones), {}
         self._source.set_generator_states(start.own)
-        self._source.set_epoch(epoch)
+        for holder in (*self._source.samplers, self._source.dataset):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(epoch)
         variant = ("epoch", epoch) if trains else zlib.crc32(start.global_ones["torch"].numpy().data)
-        limit = self.num_batches() if trains and has_length(self.original) else None
-        jobs = self._deal(self._read(size, start, skip, limit), rng.derive(self._seed, variant), skip, epoch)
-        if self._is_stream or self._inner is None:
-            hands: Iterable[Hand] = map(self._load.__getitem__, jobs)
-        else:
-            self._jobs.current = jobs
-            hands = start_pass(self._inner)
-        for hand in hands:
+        seed = rng.derive(self._seed, variant)
+        groups = itertools.islice(self._read(size, draws, limit), skip, None)
+        for hand in self._load_all(self._deal(groups, seed, skip * size, epoch), seed, skip):
+            if hand.is_last:  # only now, since loader workers read the order ahead
+                self.drawn_at_end = draws.drawn_since_first_batch()
+                rng.set_state(rng.get_state() | self.drawn_at_end)
             yield hand._replace(batches=to_device(hand.batches, self._run.device))
         self.epoch = epoch + 1
 
@@ -133,17 +140,11 @@ class DealtLoader:
     def own_start(self) -> Start:
         return Start(rng.get_state(), self._source.generator_states())
 
-    def _read(
-        self, size: int, start: Start, skip: int, limit: int | None
-    ) -> Iterator[tuple[list[Any], bool]]:
-        """The indices or samples of so many batches, and whether they are the last.
-
-        The order draws from generators of its own, and moves the global ones as a DataLoader would.
-        """
-        draws = Draws(0, start.global_ones)
+    def _read(self, size: int, draws: Draws, limit: int | None) -> Iterator[tuple[list[Any], bool]]:
+        """The indices or samples of so many batches, and whether they are the last."""
         generators = draws.order_generators(0)
         with generators:
-            remaining = itertools.islice(_at_most(limit, self._open()), skip, None)
+            remaining = _at_most(limit, self._open())
             group = list(itertools.islice(remaining, size))
         draws.note_first_batch()
         assert draws.after_first_batch is not None
@@ -151,20 +152,43 @@ class DealtLoader:
         while group:
             with generators:
                 following = list(itertools.islice(remaining, size))
-            if not following:
-                rng.set_state(rng.get_state() | draws.drawn_since_first_batch())
             yield group, not following
             group = following
 
     def _open(self) -> Iterator[Any]:
-        loader, self._num_passes = self._source.loader, self._num_passes + 1
+        loader, had_begun, self.has_begun = self._source.loader, self.has_begun, True
         if self._is_stream:
-            assert self._inner is not None
-            return start_pass(self._inner)
+            return self._open_stream(had_begun)
         order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        if self._source.takes_base_seed(self._num_passes - 1):
+        if self._source.takes_base_seed(had_begun):
             draw_seed(loader.generator or torch.default_generator)
         return order
+
+    def _open_stream(self, had_begun: bool) -> Iterator[Any]:
+        assert self._inner is not None
+        restarts_workers = had_begun and self._inner.persistent_workers and not self._has_read_stream
+        self._has_read_stream = True
+        if not restarts_workers:
+            return start_pass(self._inner)
+        if not type(self._source.dataset).__module__.startswith("datasets."):
+            warn(
+                "the stream's persistent loader workers start afresh after a resume, so if it draws random "
+                "numbers or keeps a state in them, it goes on otherwise than in the unbroken run; set "
+                "dataloader_persistent_workers=False"
+            )
+        with rng.Generators(rng.derive(self._seed, self.epoch)):  # the unbroken run drew no seed for them
+            return start_pass(self._inner)
+
+    def _load_all(self, jobs: Iterator[Hand], seed: int, skip: int) -> Iterator[Hand]:
+        """After a resume, each hand goes to the loader worker that would have had it, with the same seed."""
+        inner = self._inner
+        if self._is_stream or inner is None:
+            return map(self._load.__getitem__, jobs)
+        assert inner.generator is not None
+        inner.generator.manual_seed(self._seed if inner.persistent_workers else seed)
+        num_empty = skip % max(inner.num_workers, 1)
+        self._jobs.current = itertools.chain([Hand([], [], 0, 0, 0, False, self.epoch)] * num_empty, jobs)
+        return itertools.islice(start_pass(inner), num_empty, None)
 
     def _deal(
         self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int, epoch: int
@@ -185,7 +209,8 @@ class DealtLoader:
         loader = self._source.loader
         if self._is_stream:
             options = {name: getattr(loader, name) for name in ("batch_size", "drop_last", "generator")}
-            return inner_loader(loader, loader.dataset, **options)
+            # A stream may write its next sample into the last one, which we hold while we read on.
+            return inner_loader(loader, loader.dataset, collate_fn=copy_contents, **options)
         pins = loader.pin_memory and self._run.device.type != "cpu"
         if not (loader.num_workers or pins):
             return None
@@ -242,19 +267,22 @@ class _Load(data.Dataset[Hand]):
         self._epoch: int | None = None
 
     def __getitem__(self, hand: Hand) -> Hand:
-        if data.get_worker_info() is not None and hand.epoch != self._epoch:
-            set_dataset_epoch(self._dataset, hand.epoch)  # a persistent worker has its own copy
+        if data.get_worker_info() and hand.epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(hand.epoch)  # a persistent worker has its own copy
             self._epoch = hand.epoch
         batches = []
         for items, seed in zip(hand.batches, hand.seeds, strict=False):
-            with seeded_for_batch(rng.derive(seed, "loading"), self._collate, self._dataset):
-                batches.append(self._collate(self._fetch(items)))
+            load = functools.partial(self._load, items)
+            batches.append(load_with_seed(load, rng.derive(seed, "loading"), self._collate, self._dataset))
         fillers = [copy_containers(batches[-1]) for _ in hand.seeds[len(batches) :]]
         return hand._replace(batches=batches + fillers)
 
+    def _load(self, items: Any) -> Any:
+        return self._collate(self._fetch(items))
+
     def _fetch(self, items: Any) -> Any:
         if self._dataset is None:
-            return items
+            return copy_contents(items)  # a collator may change them, and may be called twice
         if not self._makes_batches:
             return self._dataset[items]
         many = getattr(self._dataset, "__getitems__", None)

@@ -5,14 +5,14 @@ and the loop hears the results one by one, so it pads, cuts and averages as it d
 """
 
 import contextlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
 from transformers.trainer_pt_utils import find_batch_size
 
 from abreast.hf import libraries
-from abreast.hf.accelerator import Scope
+from abreast.hf.accelerator import Scope, batch_sampler_of
 from abreast.hf.batches import on_one_batch
 from abreast.hf.dealing import DealtLoader, Hand, check_same_hands
 from abreast.hf.patches import replaced
@@ -23,9 +23,10 @@ Prediction = tuple[Any, Any, Any]  # the loss, the logits and the labels
 class Evaluation:
     """The loader as one call of `evaluation_loop` sees it."""
 
-    def __init__(self, trainer: Any, loader: DealtLoader, reads_inputs: bool) -> None:
+    def __init__(self, trainer: Any, loader: Iterable[Any], reads_inputs: bool) -> None:
         """Unless the loop `reads_inputs`, it gets only their number of rows, which spares sending them."""
-        self.loader = loader
+        self.loader: DealtLoader = trainer.accelerator.deal(loader)
+        self._was_prepared = self.loader is loader
         self.end_of_dataloader = False  # Accelerate's GradientState reads this
         self._trainer = trainer
         self._reads_inputs = reads_inputs
@@ -74,13 +75,14 @@ class Evaluation:
         return {} if rows is None else {"rows": torch.empty(rows, 0)}
 
     def _rows_of_last_batch(self) -> int | None:
-        """As Accelerate works it out."""
-        dataset, size = getattr(self.loader, "dataset", None), self._trainer.args.eval_batch_size
-        if getattr(self.loader, "drop_last", False):
+        """As Accelerate works it out, for a loader that it has prepared."""
+        dataset = getattr(self.loader, "dataset", None)
+        if not self._was_prepared or getattr(self.loader, "drop_last", False):
             return None
-        if isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset):
-            return len(dataset) % size or None  # type: ignore[no-any-return]
-        return find_batch_size(self._inputs)  # type: ignore[no-any-return]
+        if not isinstance(dataset, Sized) or isinstance(dataset, torch.utils.data.IterableDataset):
+            return find_batch_size(self._inputs)  # type: ignore[no-any-return]
+        size: int | None = getattr(batch_sampler_of(self.loader), "batch_size", None)
+        return (len(dataset) % size or None) if size else None
 
     def _step(self, model: torch.nn.Module, inputs: Any, *args: Any, **options: Any) -> Prediction:
         hand = self._hand

@@ -2,8 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,19 +14,39 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from abreast import rng
 from abreast.hf.patches import replaced
 
+T = TypeVar("T")
+
+
+def load_with_seed(load: Callable[[], T], seed: int, collator: object, dataset: object) -> T:
+    """Meanwhile all generators follow this seed, and the seeds that the script has given them.
+
+    One that is made on first use has by then drawn for this worker's first batch. So it gets a state that
+    is the same on all workers, and the batch is loaded again.
+    """
+    holders = [*_holders(collator), *_holders(dataset)]
+    known = _generators(holders).keys()
+    with _seeded(seed, holders):
+        batch = load()
+    new = {place: generator for place, generator in _generators(holders).items() if place not in known}
+    if not new:
+        return batch
+    for place, generator in new.items():
+        _seed(generator, rng.derive(place))
+    with _seeded(seed, holders):
+        return load()
+
 
 @contextlib.contextmanager
-def seeded_for_batch(seed: int, collator: object, dataset: object) -> Iterator[None]:
-    """In here all generators follow this seed, and the seeds that the script has given them."""
-    holders = [*_holders(collator), *_holders(dataset)]
+def _seeded(seed: int, holders: list[object]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for holder in holders:
             if isinstance(holder, DataCollatorForLanguageModeling) and holder.seed is not None:
                 seed = rng.derive(seed, holder.seed)  # it would make a generator in each process
                 stack.enter_context(replaced(holder, seed=None, generator=None))
-        for number, generator in enumerate(_generators(holders)):
+        distinct = {id(generator): generator for generator in _generators(holders).values()}
+        for number, generator in enumerate(distinct.values()):
             stack.callback(rng.set_state_of, generator, rng.state_of(generator))
-            _reseed(generator, rng.derive(seed, number))
+            _seed(generator, rng.derive(seed, number, _draw(generator)))
         with rng.Generators(seed):
             yield
 
@@ -41,25 +61,28 @@ def _holders(outer: object) -> list[object]:
     return [outer]
 
 
-def _generators(holders: list[object]) -> list[rng.AnyGenerator]:
-    found = {
-        id(value): value
-        for holder in holders
-        for value in getattr(holder, "__dict__", {}).values()
+def _generators(holders: list[object]) -> dict[tuple[int, str], rng.AnyGenerator]:
+    """By the number of their holder, and their name in it."""
+    return {
+        (number, name): value
+        for number, holder in enumerate(holders)
+        for name, value in getattr(holder, "__dict__", {}).items()
         if isinstance(value, rng.AnyGenerator)
         and value is not torch.default_generator
         and not isinstance(value, random.SystemRandom)
     }
-    return list(found.values())
 
 
-def _reseed(generator: rng.AnyGenerator, seed: int) -> None:
+def _draw(generator: rng.AnyGenerator) -> float:
     if isinstance(generator, torch.Generator):
-        own = torch.rand((), generator=generator, device=generator.device).item()
-        generator.manual_seed(rng.derive(seed, own))
-        return
-    seed = rng.derive(seed, generator.random())
-    if isinstance(generator, np.random.Generator):
+        return torch.rand((), generator=generator, device=generator.device).item()
+    return generator.random()
+
+
+def _seed(generator: rng.AnyGenerator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
         kind: Any = type(generator.bit_generator)
         generator.bit_generator.state = kind(seed).state
     else:

@@ -19,7 +19,7 @@ from abreast.errors import AbreastError, warn
 from abreast.hf import arguments, checkpoints, libraries
 from abreast.hf.accelerator import Accelerator
 from abreast.hf.checkpoints import CheckpointMixin
-from abreast.hf.dealing import WholeLoader
+from abreast.hf.dealing import DealtLoader, WholeLoader
 from abreast.hf.evaluation import Evaluation
 from abreast.hf.patches import replaced
 from abreast.hf.trainer_run import TrainerRun
@@ -69,6 +69,7 @@ class TrainerMixin(CheckpointMixin):
         self._run_options = dict(run_options or {})
         self._updates = None
         self._model_of_run: object = None
+        self._begun_loaders = set()
         super().__init__(*args, **options)
         libraries.check_loss(self)
         if self.is_model_parallel and self.run.world_size > 1:  # type: ignore[attr-defined]
@@ -161,7 +162,9 @@ class TrainerMixin(CheckpointMixin):
                 f"the global batch of {self.global_batch_size} makes only {accumulation} micro-batch(es), so "
                 f"some of the {self.run.data_size} workers are idle; lower per_device_train_batch_size"
             )
-        updates = Updates(self, *self._saved_order(checkpoint))
+        saved = checkpoints.read_random(checkpoint)
+        updates = Updates(self, saved)
+        self._begun_loaders |= set(saved.get("abreast_begun_loaders", ()))
         one_process = {"gradient_accumulation_steps": accumulation, "average_tokens_across_devices": False}
         with replaced(self, _updates=updates), replaced(self.args, **one_process), updates.in_charge():
             return self._stock._inner_training_loop(*args, resume_from_checkpoint=checkpoint, **options)
@@ -181,13 +184,19 @@ class TrainerMixin(CheckpointMixin):
         return os.fspath(wanted)
 
     def _init_training_state(self, *args: Any) -> tuple[int, int]:
-        """The epoch, and the micro-batches to skip. The stock Trainer takes a stream for one epoch."""
+        """The epoch, and the micro-batches to skip.
+
+        The stock Trainer takes a stream for one epoch. After an epoch's last update it would go on to the
+        next, and leave out the evaluation and the callbacks that come between.
+        """
         epoch, skip = self._stock._init_training_state(*args)
         checkpoint, updates = args[3], self._updates
-        if checkpoint is not None and updates is not None and not has_length(updates.epochs):
-            place = checkpoints.saved_place(checkpoint)
-            if "epoch" in place and not self.args.ignore_data_skip:
-                return place["epoch"], place["updates"] * self.args.gradient_accumulation_steps
+        place = {} if checkpoint is None else checkpoints.saved_place(checkpoint)
+        if updates is None or "epoch" not in place or self.args.ignore_data_skip:
+            return epoch, skip
+        has_end_to_come = place.get("is_in_epoch") and (epoch, skip) == (place["epoch"] + 1, 0)
+        if has_end_to_come or not has_length(updates.epochs):
+            return place["epoch"], place["updates"] * self.args.gradient_accumulation_steps
         return epoch, skip
 
     def _renew_run(self) -> None:
@@ -195,6 +204,7 @@ class TrainerMixin(CheckpointMixin):
         self.run.close()
         self.run = self.accelerator.run = self._make_run()
         vars(self).pop("_eval_dataloaders", None)  # they were dealt by the old one
+        self._begun_loaders.clear()
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
         self._model_of_run = self.model
@@ -249,7 +259,8 @@ class TrainerMixin(CheckpointMixin):
         loops = [base for base in type(self).__mro__ if "evaluation_loop" in vars(base)]
         is_known = all(base.__module__.startswith(_KNOWN_LOOPS) for base in loops)
         reads_inputs = "inputs" in self.args.include_for_metrics or not is_known
-        evaluation = Evaluation(self, self.accelerator.deal(dataloader), reads_inputs)
+        evaluation = Evaluation(self, dataloader, reads_inputs)
+        self._note_evaluation(evaluation.loader)
         # Generating and evaluators call into the model's parts, whose weights only its forward would gather.
         needs_whole = getattr(self.args, "predict_with_generate", False) or getattr(self, "evaluator", None)
         with (
@@ -260,6 +271,13 @@ class TrainerMixin(CheckpointMixin):
             output = self._stock.evaluation_loop(evaluation, *args, **options)
         self.callback_handler.eval_dataloader = WholeLoader(evaluation.loader)
         return output
+
+    def _note_evaluation(self, loader: DealtLoader) -> None:
+        """The Trainer keeps a loader with persistent workers, and only its first pass draws a seed."""
+        for name, kept in getattr(self, "_eval_dataloaders", {}).items():
+            if kept is loader:
+                loader.has_begun |= name in self._begun_loaders
+                self._begun_loaders.add(name)
 
     def end(self) -> None:
         self.run.close()

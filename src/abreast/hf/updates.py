@@ -7,11 +7,14 @@ are those of one process, and are the same on all workers.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from transformers.trainer_utils import has_length
 
+from abreast import rng
 from abreast.errors import AbreastError
 from abreast.hf import libraries
 from abreast.hf.accelerator import Scope
@@ -35,20 +38,27 @@ class Placeholder(dict[str, Any]):
         self.number = number  # in its update
 
 
+def set_random(saved: dict[str, Any]) -> None:
+    """From a checkpoint. The device's generator is left alone: each batch seeds it anew."""
+    if saved:
+        rng.set_state(saved | {"torch": saved["cpu"]})
+
+
 class Updates:
     """For one call of `train`."""
 
-    def __init__(
-        self, trainer: Any, resumed_start: Start | None, resumed_generators: list[Any] | None
-    ) -> None:
-        """Those are from the start of the saved epoch, and the loader's own at the time of saving."""
+    def __init__(self, trainer: Any, saved: dict[str, Any]) -> None:
+        """`saved` has the generators of the checkpoint that is resumed, if there is one."""
         self.epochs: WholeLoader | None = None
         self.epoch = 0
         self.position = 0  # the updates of this epoch that have been taken
         self.start: Start | None = None  # of this epoch
-        self._resumed_start, self._resumed_generators = resumed_start, resumed_generators
+        self.is_in_epoch = False  # also after its last update, until the callbacks have heard of its end
+        self._saved = saved
+        self._resumed_generators: list[Any] | None = saved.get("abreast_generators")
         self._trainer = trainer
         self._stock = {name: getattr(trainer, name) for name in self._replacements()}
+        self._length: int | None = None  # of the first epoch, which the loop takes for that of all
         self._skip = 0
         self._epoch_iterator: object = None
         self._hands: Iterator[Hand] | None = None
@@ -56,14 +66,19 @@ class Updates:
         self._outcomes: list[Outcome] = []
         self._is_cut_short = False  # whether the loop has yet to hear some of them
 
-    def in_charge(self) -> contextlib.AbstractContextManager[None]:
-        return replaced(self._trainer, **self._replacements())
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        callbacks = self._trainer.callback_handler
+        end_epoch = functools.partial(self._end_epoch, callbacks.on_epoch_end)
+        with replaced(self._trainer, **self._replacements()), replaced(callbacks, on_epoch_end=end_epoch):
+            yield
 
     def _replacements(self) -> dict[str, object]:
         return {
             "get_train_dataloader": self._open,
             "get_resumed_dataloader": self._resume,
             "get_batch_samples": self._take,
+            "_load_rng_state": self._load_random_state,
             "training_step": self._step,
             "floating_point_ops": self._count_operations,
             "_track_num_input_tokens": self._count_tokens,
@@ -74,11 +89,19 @@ class Updates:
         if self.epochs is not None:  # a callback has called
             return loader
         self.epochs = WholeLoader(loader)
+        self._length = len(self.epochs) if has_length(self.epochs) else None
         return self.epochs
 
     def _resume(self, epochs: WholeLoader, num_batches: int) -> WholeLoader:
         self._skip = num_batches
         return epochs
+
+    def _load_random_state(self, checkpoint: str | None) -> None:
+        """Within an epoch, the loop has already taken an update, with which the order may have ended."""
+        assert self.epochs is not None
+        self._stock["_load_rng_state"](checkpoint)
+        if self._hand is not None:
+            rng.set_state(rng.get_state() | self.epochs.loader.drawn_at_end)
 
     def _take(self, epoch_iterator: object, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
         """Placeholders for the next update, and its number of targets if the loss is divided by that."""
@@ -108,13 +131,20 @@ class Updates:
         assert self.epochs is not None
         loader, skip, size = self.epochs.loader, self._skip, self._trainer.args.gradient_accumulation_steps
         self.start = loader.agree_on_start()
-        if skip and self._resumed_start is not None:
-            self.start = self._resumed_start
+        if skip and "abreast_order" in self._saved:
+            self.start = Start(*self._saved["abreast_order"])
         elif not skip and len(self._resumed_generators or ()) == len(self.start.own):
             self.start = self.start._replace(own=self._resumed_generators or [])
-        self._resumed_generators = None
+        self._resumed_generators, self.is_in_epoch = None, True
         self.epoch, self.position, self._skip = loader.epoch, skip // size, 0
-        return loader.hands(size, self.start, skip, trains=True)
+        loader.has_begun |= self.epoch > 0
+        return loader.hands(size, self.start, self.position, self._length, trains=True)
+
+    def _end_epoch(self, tell_callbacks: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if self._skip:  # it was resumed after its last update, and so the loop has loaded no generators
+            set_random(self._saved)
+        self._skip, self.is_in_epoch = 0, False
+        return tell_callbacks(*args, **options)
 
     def _count_targets(self, hand: Hand, device: torch.device) -> tuple[Hand, Any]:
         if not hand.num_real:
