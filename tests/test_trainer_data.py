@@ -12,6 +12,8 @@ from pool import call
 from torch.utils import data
 from trainers import assert_same, in_one_process, train
 
+import abreast
+
 pytestmark = pytest.mark.slow
 
 INPUTS = torch.randn(60, 4, generator=seeded(1), dtype=torch.float64)
@@ -113,6 +115,35 @@ class Overwritten(data.IterableDataset):
             yield sample
 
 
+class Resampled(Rows):
+    def set_epoch(self, epoch):
+        self.chosen = np.random.permutation(60)
+
+    def __getitem__(self, index):
+        return row(self.chosen[index])
+
+
+class Marked(list):
+    """A sample that a copy by its items would spoil."""
+
+    shift = 0
+
+
+class MarkedStream(data.IterableDataset):
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        for index in range(20):
+            sample = Marked([index])
+            sample.shift = index % 3
+            yield sample
+
+
+def collate_marked(samples):
+    return data.default_collate([row(sample[0], sample.shift) for sample in samples])
+
+
 def shift_in_worker(number):
     data.get_worker_info().dataset.shift = 1
 
@@ -133,6 +164,13 @@ HABITS = {
         {"subclass": own_loader("train", batch_sampler=EverSmaller(range(37), 4, False))},
     ),
     "a stream that reuses its sample": (on(Overwritten), {"subclass": own_loader("train", batch_size=1)}),
+    "an epoch that draws": (on(Resampled), {}),
+    "the same, with loader workers": (on(Resampled), {"dataloader_num_workers": 2}),
+    "an epoch that persistent workers miss": (on(Epochal), PERSISTENT),
+    "samples of their own class": (
+        on(MarkedStream),
+        {"subclass": own_loader("train", batch_size=3, collate_fn=collate_marked)},
+    ),
     "a data set that a loader worker sets up": (
         script,
         {"subclass": own_loader("train", batch_size=3, num_workers=1, worker_init_fn=shift_in_worker)},
@@ -175,6 +213,7 @@ ORDERS = {
     "a sampler that draws as it goes": (script, {"subclass": with_sampler(Drawing)}),
     "the same, read ahead": (script, {"subclass": with_sampler(Drawing), "dataloader_num_workers": 1}),
     "a shuffle buffer": (on(Buffered), {}),
+    "an epoch that draws": (on(Resampled), {}),
 }
 
 
@@ -193,17 +232,60 @@ def test_an_order_from_the_global_generators_resumes_at_any_step(tmp_path, order
     assert_resumes(script, tmp_path, expected[0], options)
 
 
-@pytest.mark.parametrize(("strategy", "step"), [("steps", 4), ("epoch", 4), ("steps", 12)])
-def test_each_epoch_ends_once_across_a_resume(tmp_path, strategy, step):
-    class Halves(transformers.TrainerCallback):
-        def on_epoch_end(self, args, state, control, model, **_):
-            model.weight.data /= 2
+class Unsized(data.IterableDataset):
+    def __iter__(self):
+        return map(row, range(37))
 
-    options = SAVING | {"save_strategy": strategy, "logging_steps": 1, "given": {"callbacks": [Halves]}}
-    weights, log = in_one_process(train, script, tmp_path / "stock", ours=False, **options)
+
+class Halves(transformers.TrainerCallback):
+    def on_epoch_end(self, args, state, control, model, **_):
+        model.weight.data /= 2
+
+
+class CutsShort(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 2
+
+
+def assert_same_end(resumed, expected):
+    """The last entry of a log sums up one call of `train`."""
+    assert_same([(weights, log[:-1]) for weights, log in resumed], (expected[0], expected[1][:-1]))
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+@pytest.mark.parametrize("dataset", [Rows, Unsized])
+@pytest.mark.parametrize("callbacks", [[Halves], [Halves, CutsShort]], ids=["whole", "cut short"])
+def test_each_epoch_ends_once_from_any_checkpoint(tmp_path, strategy, dataset, callbacks):
+    options = {"save_strategy": strategy, "logging_steps": 1, "given": {"callbacks": callbacks}}
+    options = SAVING | options | {"max_steps": 7, "lr_scheduler_type": "constant"}
+    expected = in_one_process(train, on(dataset), tmp_path / "stock", ours=False, **options)
+    ours(3, on(dataset), tmp_path, **options)
+    steps = sorted(path.name.removeprefix("checkpoint-") for path in tmp_path.glob("checkpoint-*"))
+    assert len(steps) > 1
+    for step in steps:
+        assert_same_end(ours(2, on(dataset), tmp_path, step, **options), expected)
+
+
+def test_an_epoch_whose_end_is_resumed_does_not_begin_again_and_can_be_saved(tmp_path):
+    class Shrinks(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, model, **_):
+            model.weight.data *= 0.9
+
+    sampler = with_sampler(lambda: data.SubsetRandomSampler(range(37), seeded(3)))
+    options = SAVING | {"subclass": sampler, "logging_steps": 1, "given": {"callbacks": [Shrinks]}}
+    expected = in_one_process(train, script, tmp_path / "stock", ours=False, **options)
     ours(3, script, tmp_path, **options)
-    resumed = [(own, own_log[:-1]) for own, own_log in ours(2, script, tmp_path, step, **options)]
-    assert_same(resumed, (weights, log[:-1]))
+    for _ in range(2):  # the first replaces the checkpoint with one from the end of the epoch
+        assert_same_end(ours(2, script, tmp_path, 4, **options | {"save_strategy": "epoch"}), expected)
+
+
+def test_a_change_of_the_accumulation_is_refused(tmp_path):
+    class Ramps(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            args.gradient_accumulation_steps += 1
+
+    with pytest.raises(abreast.AbreastError, match="has been changed during training"):
+        in_one_process(train, script, tmp_path, given={"callbacks": [Ramps]})
 
 
 def test_a_stream_whose_persistent_workers_are_lost_gets_a_warning(tmp_path):

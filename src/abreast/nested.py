@@ -19,7 +19,8 @@ def children(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None
 
 
@@ -54,17 +55,17 @@ def copy_containers(value: Any) -> Any:
 
 
 def copy_contents(value: Any) -> Any:
-    """Its tensors and arrays too are copies. Unlike `deepcopy`, it is quick with a list of tokens."""
-    if isinstance(value, torch.Tensor):
+    """Of plain containers, tensors and arrays. Not every other object can be copied, so none is."""
+    kind = type(value)
+    if kind is torch.Tensor and not vars(value):
         return value.clone()
-    if isinstance(value, np.ndarray):
+    if kind is np.ndarray:
         return value.copy("K")
-    if type(value) is list and _PLAIN.issuperset(map(type, value)):
-        return list(value)
-    items = children(value)
-    if items is None:
-        return value
-    return rebuild(value, {key: copy_contents(item) for key, item in items.items()})
+    if kind is dict:
+        return {key: copy_contents(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(value if _PLAIN.issuperset(map(type, value)) else map(copy_contents, value))
+    return value
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

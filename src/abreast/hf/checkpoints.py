@@ -19,19 +19,25 @@ from abreast.checkpoint import adapter_export, files, locations
 from abreast.checkpoint.writing import check_can_rename, partial_folder, writing
 from abreast.comm import Call, Op
 from abreast.errors import CheckpointError, warn
+from abreast.hf.epochs import Epochs, Place, set_random
 from abreast.hf.patches import replaced
 from abreast.hf.trainer_run import TrainerRun
-from abreast.hf.updates import Updates, set_random
 
 _PLACE, _OPTIMIZER, _RANDOM = "abreast_state.json", "abreast", "rng_state.pth"
 _OUTSIDE = "abreast_parameters.pt"
 _WHAT = "a checkpoint"
 
 
-def saved_place(checkpoint: str) -> dict[str, int]:
-    """The global batch, and how far the data has got. It is empty if the stock Trainer wrote it."""
-    file = Path(checkpoint, _PLACE)
-    return json.loads(file.read_bytes()) if file.exists() else {}  # type: ignore[no-any-return]
+def saved_state(checkpoint: str | None) -> dict[str, Any]:
+    """Our `global_batch_size`, and the fields of a `Place`. It is empty if the stock Trainer wrote it."""
+    if checkpoint is None or not Path(checkpoint, _PLACE).exists():
+        return {}
+    return json.loads(Path(checkpoint, _PLACE).read_bytes())  # type: ignore[no-any-return]
+
+
+def saved_place(checkpoint: str | None) -> Place | None:
+    fields = {name: value for name, value in saved_state(checkpoint).items() if name in Place._fields}
+    return Place(**fields) if fields else None
 
 
 def stock_workers(checkpoint: str) -> int:
@@ -53,7 +59,7 @@ class CheckpointMixin:
 
     run: TrainerRun
     global_batch_size: int
-    _updates: Updates | None
+    _epochs: Epochs | None
     _begun_loaders: set[str]  # the names of the kept loaders for evaluation that have had a pass
     args: Any
     model: Any
@@ -104,9 +110,8 @@ class CheckpointMixin:
     def _describe(self, checkpoint: Path) -> None:
         self.state.save_to_json(checkpoint / TRAINER_STATE_NAME)
         place = {"global_batch_size": self.global_batch_size}
-        if self._updates is not None:
-            place |= {"epoch": self._updates.epoch, "updates": self._updates.position}
-            place["is_in_epoch"] = self._updates.is_in_epoch
+        if self._epochs is not None:
+            place |= self._epochs.place._asdict()
         (checkpoint / _PLACE).write_text(json.dumps(place))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
@@ -165,10 +170,8 @@ class CheckpointMixin:
         if self.run.is_main:
             state = rng.get_state(self.run.device)
             state["cpu"] = state.pop("torch")
-            if self._updates is not None and self._updates.start is not None:
-                state["abreast_order"] = tuple(self._updates.start)
-                assert self._updates.epochs is not None
-                state["abreast_generators"] = self._updates.epochs.loader.own_start().own
+            if self._epochs is not None:
+                state |= self._epochs.generators()
             state["abreast_begun_loaders"] = sorted(self._begun_loaders)
             torch.save(state, Path(output_dir, _RANDOM))
 

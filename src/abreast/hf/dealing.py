@@ -3,8 +3,10 @@
 Every worker goes through the whole order, or the whole stream, and collates only its own batches.
 """
 
+import contextlib
 import functools
 import itertools
+import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -36,7 +38,6 @@ class Hand(NamedTuple):
     num_dealt: int  # to all workers
     mark: int  # of the first of all
     is_last: bool
-    epoch: int
 
 
 class Start(NamedTuple):
@@ -69,7 +70,7 @@ class DealtLoader:
         self._load = _Load(source.loader, self._is_stream)
         self._jobs = Jobs[Hand]()
         self._inner = self._make_inner()
-        self._has_read_stream = False  # in this process
+        self._was_opened = False  # in this process
         self._was_checked = False
 
     def __getattr__(self, name: str) -> Any:
@@ -120,13 +121,13 @@ class DealtLoader:
         """
         epoch, draws, self.drawn_at_end = self.epoch, Draws(0, start.global_ones), {}
         self._source.set_generator_states(start.own)
-        for holder in (*self._source.samplers, self._source.dataset):
-            if hasattr(holder, "set_epoch"):
-                holder.set_epoch(epoch)
+        generators = draws.order_generators(0)
+        with generators:
+            self._tell_epoch(times=2 if trains else 1)
         variant = ("epoch", epoch) if trains else zlib.crc32(start.global_ones["torch"].numpy().data)
         seed = rng.derive(self._seed, variant)
-        groups = itertools.islice(self._read(size, draws, limit), skip, None)
-        for hand in self._load_all(self._deal(groups, seed, skip * size, epoch), seed, skip):
+        groups = itertools.islice(self._read(size, draws, generators, limit), skip, None)
+        for hand in self._load_all(self._deal(groups, seed, skip * size), seed, skip):
             if hand.is_last:  # only now, since loader workers read the order ahead
                 self.drawn_at_end = draws.drawn_since_first_batch()
                 rng.set_state(rng.get_state() | self.drawn_at_end)
@@ -140,9 +141,16 @@ class DealtLoader:
     def own_start(self) -> Start:
         return Start(rng.get_state(), self._source.generator_states())
 
-    def _read(self, size: int, draws: Draws, limit: int | None) -> Iterator[tuple[list[Any], bool]]:
+    def _tell_epoch(self, times: int) -> None:
+        """Accelerate's loader does so, and the Trainer's loop once more. Each time may draw numbers."""
+        for holder in [*self._source.samplers, self._source.dataset] * times:
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(self.epoch)
+
+    def _read(
+        self, size: int, draws: Draws, generators: rng.Generators, limit: int | None
+    ) -> Iterator[tuple[list[Any], bool]]:
         """The indices or samples of so many batches, and whether they are the last."""
-        generators = draws.order_generators(0)
         with generators:
             remaining = _at_most(limit, self._open())
             group = list(itertools.islice(remaining, size))
@@ -156,28 +164,22 @@ class DealtLoader:
             group = following
 
     def _open(self) -> Iterator[Any]:
-        loader, had_begun, self.has_begun = self._source.loader, self.has_begun, True
+        loader = self._source.loader
+        restarts_workers = loader.persistent_workers and self.has_begun and not self._was_opened
+        takes_base_seed = self._source.takes_base_seed(self.has_begun)
+        self.has_begun = self._was_opened = True
+        if restarts_workers:
+            _warn_of_lost_state(loader.dataset)
         if self._is_stream:
-            return self._open_stream(had_begun)
+            assert self._inner is not None
+            # The unbroken run would draw no seed for its loader workers now.
+            with rng.Generators(self._seed) if restarts_workers else contextlib.nullcontext():
+                batches = start_pass(self._inner)
+            return map(pickle.loads, batches) if loader.num_workers else batches
         order = iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        if self._source.takes_base_seed(had_begun):
+        if takes_base_seed:
             draw_seed(loader.generator or torch.default_generator)
         return order
-
-    def _open_stream(self, had_begun: bool) -> Iterator[Any]:
-        assert self._inner is not None
-        restarts_workers = had_begun and self._inner.persistent_workers and not self._has_read_stream
-        self._has_read_stream = True
-        if not restarts_workers:
-            return start_pass(self._inner)
-        if not type(self._source.dataset).__module__.startswith("datasets."):
-            warn(
-                "the stream's persistent loader workers start afresh after a resume, so if it draws random "
-                "numbers or keeps a state in them, it goes on otherwise than in the unbroken run; set "
-                "dataloader_persistent_workers=False"
-            )
-        with rng.Generators(rng.derive(self._seed, self.epoch)):  # the unbroken run drew no seed for them
-            return start_pass(self._inner)
 
     def _load_all(self, jobs: Iterator[Hand], seed: int, skip: int) -> Iterator[Hand]:
         """After a resume, each hand goes to the loader worker that would have had it, with the same seed."""
@@ -187,12 +189,10 @@ class DealtLoader:
         assert inner.generator is not None
         inner.generator.manual_seed(self._seed if inner.persistent_workers else seed)
         num_empty = skip % max(inner.num_workers, 1)
-        self._jobs.current = itertools.chain([Hand([], [], 0, 0, 0, False, self.epoch)] * num_empty, jobs)
+        self._jobs.current = itertools.chain([Hand([], [], 0, 0, 0, False)] * num_empty, jobs)
         return itertools.islice(start_pass(inner), num_empty, None)
 
-    def _deal(
-        self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int, epoch: int
-    ) -> Iterator[Hand]:
+    def _deal(self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int) -> Iterator[Hand]:
         """Hands whose batches are still to be loaded. A worker with none of its own has the first."""
         rank, size = self._run.data_rank, self._run.data_size
         for count, (group, is_last) in enumerate(groups):
@@ -201,7 +201,7 @@ class DealtLoader:
             seeds = [rng.derive(seed, first + number) for number in numbers]
             seeds += seeds[-1:] * (-(-len(group) // size) - len(seeds))
             mark = mark_of(group[0]) if count < _MARKED_HANDS else 0
-            yield Hand([group[n] for n in numbers], seeds, len(own), len(group), mark, is_last, epoch)
+            yield Hand([group[n] for n in numbers], seeds, len(own), len(group), mark, is_last)
             first += len(group)
 
     def _make_inner(self) -> data.DataLoader[Any] | None:
@@ -210,7 +210,8 @@ class DealtLoader:
         if self._is_stream:
             options = {name: getattr(loader, name) for name in ("batch_size", "drop_last", "generator")}
             # A stream may write its next sample into the last one, which we hold while we read on.
-            return inner_loader(loader, loader.dataset, collate_fn=copy_contents, **options)
+            collate = _as_one_message if loader.num_workers else copy_contents
+            return inner_loader(loader, loader.dataset, collate_fn=collate, **options)
         pins = loader.pin_memory and self._run.device.type != "cpu"
         if not (loader.num_workers or pins):
             return None
@@ -247,6 +248,22 @@ def _at_most(limit: int | None, batches: Iterator[Any]) -> Iterator[Any]:
     next(batches, None)  # Accelerate looks ahead, and so lets a sampler come to its end
 
 
+def _as_one_message(samples: Any) -> bytes:
+    """From a loader worker, each tensor would take a file descriptor for as long as it is held."""
+    return pickle.dumps(copy_contents(samples))
+
+
+def _warn_of_lost_state(dataset: object) -> None:
+    """The streams of `datasets` follow their epoch, which they share with the loader workers."""
+    has_state = isinstance(dataset, data.IterableDataset) or hasattr(dataset, "set_epoch")
+    if has_state and not type(dataset).__module__.startswith("datasets."):
+        warn(
+            "persistent loader workers start afresh after a resume, so if the data draws random numbers or "
+            "keeps a state in them, it goes on otherwise than in the unbroken run; set "
+            "dataloader_persistent_workers=False"
+        )
+
+
 def check_same_hands(everyone: Sequence[object]) -> None:
     """`everyone` has what each worker knows of the batches that were dealt."""
     for rank, other in enumerate(everyone):
@@ -264,12 +281,8 @@ class _Load(data.Dataset[Hand]):
         self._dataset: Any = None if is_stream else loader.dataset
         self._collate = loader.collate_fn
         self._makes_batches = loader.batch_sampler is not None
-        self._epoch: int | None = None
 
     def __getitem__(self, hand: Hand) -> Hand:
-        if data.get_worker_info() and hand.epoch != self._epoch and hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(hand.epoch)  # a persistent worker has its own copy
-            self._epoch = hand.epoch
         batches = []
         for items, seed in zip(hand.batches, hand.seeds, strict=False):
             load = functools.partial(self._load, items)

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint, has_length
+from transformers.trainer_utils import get_last_checkpoint
 
 from abreast import supervision
 from abreast.comm import Call, Op
@@ -20,6 +20,7 @@ from abreast.hf import arguments, checkpoints, libraries
 from abreast.hf.accelerator import Accelerator
 from abreast.hf.checkpoints import CheckpointMixin
 from abreast.hf.dealing import DealtLoader, WholeLoader
+from abreast.hf.epochs import Epochs
 from abreast.hf.evaluation import Evaluation
 from abreast.hf.patches import replaced
 from abreast.hf.trainer_run import TrainerRun
@@ -67,7 +68,7 @@ class TrainerMixin(CheckpointMixin):
         arguments.check_class(type(self))
         self._given_global_batch_size = global_batch_size
         self._run_options = dict(run_options or {})
-        self._updates = None
+        self._epochs = None
         self._model_of_run: object = None
         self._begun_loaders = set()
         super().__init__(*args, **options)
@@ -125,7 +126,7 @@ class TrainerMixin(CheckpointMixin):
         """Returns the number of micro-batches in it."""
         args, given = self.args, self._given_global_batch_size
         usual = args.per_device_train_batch_size * args.gradient_accumulation_steps * self._num_replicas
-        saved = None if checkpoint is None else checkpoints.saved_place(checkpoint).get("global_batch_size")
+        saved = checkpoints.saved_state(checkpoint).get("global_batch_size")
         if saved is not None and given not in (None, saved) and not args.ignore_data_skip:
             raise ValueError(
                 f"{checkpoint} was trained with global_batch_size={saved}, and its place in the data means "
@@ -163,10 +164,15 @@ class TrainerMixin(CheckpointMixin):
                 f"some of the {self.run.data_size} workers are idle; lower per_device_train_batch_size"
             )
         saved = checkpoints.read_random(checkpoint)
-        updates = Updates(self, saved)
+        epochs = Epochs(self, checkpoints.saved_place(checkpoint), saved)
         self._begun_loaders |= set(saved.get("abreast_begun_loaders", ()))
         one_process = {"gradient_accumulation_steps": accumulation, "average_tokens_across_devices": False}
-        with replaced(self, _updates=updates), replaced(self.args, **one_process), updates.in_charge():
+        with (
+            replaced(self, _epochs=epochs),
+            replaced(self.args, **one_process),
+            epochs.in_charge(),
+            Updates(self, epochs).in_charge(),
+        ):
             return self._stock._inner_training_loop(*args, resume_from_checkpoint=checkpoint, **options)
 
     def _find_checkpoint(self, wanted: Any) -> str | None:
@@ -182,22 +188,6 @@ class TrainerMixin(CheckpointMixin):
             )
         self._await_checkpoint(os.fspath(wanted))
         return os.fspath(wanted)
-
-    def _init_training_state(self, *args: Any) -> tuple[int, int]:
-        """The epoch, and the micro-batches to skip.
-
-        The stock Trainer takes a stream for one epoch. After an epoch's last update it would go on to the
-        next, and leave out the evaluation and the callbacks that come between.
-        """
-        epoch, skip = self._stock._init_training_state(*args)
-        checkpoint, updates = args[3], self._updates
-        place = {} if checkpoint is None else checkpoints.saved_place(checkpoint)
-        if updates is None or "epoch" not in place or self.args.ignore_data_skip:
-            return epoch, skip
-        has_end_to_come = place.get("is_in_epoch") and (epoch, skip) == (place["epoch"] + 1, 0)
-        if has_end_to_come or not has_length(updates.epochs):
-            return place["epoch"], place["updates"] * self.args.gradient_accumulation_steps
-        return epoch, skip
 
     def _renew_run(self) -> None:
         """A new model, such as `model_init` makes for each call of `train`, gets a new run."""
