@@ -13,6 +13,7 @@ from common import ROOT, assert_close, cli, rank
 from pool import call, on
 from safetensors.torch import load_file
 from trainers import (
+    assert_continued,
     assert_same,
     bert,
     build,
@@ -43,12 +44,6 @@ def ours(workers, script, folder, resume=None, run_options=None, **options):
 def stock(script, folder, resume=None, **options):
     resume = None if resume is None else str(folder / f"checkpoint-{resume}")
     return in_one_process(train, script, folder, resume, ours=False, **SAVING | options)
-
-
-def assert_continued(everyone, expected, tolerance=1e-9):
-    """The last entry of a log sums up one call of `train`."""
-    cut = [(weights, log[:-1]) for weights, log in [expected, *everyone]]
-    assert_same(cut[1:], cut[0], tolerance)
 
 
 def names_in(folder):

@@ -10,7 +10,7 @@ import transformers
 from common import assert_close, seeded
 from pool import call
 from torch.utils import data
-from trainers import assert_same, in_one_process, train
+from trainers import assert_continued, assert_same, in_one_process, train
 
 import abreast
 
@@ -247,11 +247,6 @@ class CutsShort(transformers.TrainerCallback):
         control.should_epoch_stop = state.global_step == 2
 
 
-def assert_same_end(resumed, expected):
-    """The last entry of a log sums up one call of `train`."""
-    assert_same([(weights, log[:-1]) for weights, log in resumed], (expected[0], expected[1][:-1]))
-
-
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 @pytest.mark.parametrize("dataset", [Rows, Unsized])
 @pytest.mark.parametrize("callbacks", [[Halves], [Halves, CutsShort]], ids=["whole", "cut short"])
@@ -263,7 +258,7 @@ def test_each_epoch_ends_once_from_any_checkpoint(tmp_path, strategy, dataset, c
     steps = sorted(path.name.removeprefix("checkpoint-") for path in tmp_path.glob("checkpoint-*"))
     assert len(steps) > 1
     for step in steps:
-        assert_same_end(ours(2, on(dataset), tmp_path, step, **options), expected)
+        assert_continued(ours(2, on(dataset), tmp_path, step, **options), expected)
 
 
 def test_an_epoch_whose_end_is_resumed_does_not_begin_again_and_can_be_saved(tmp_path):
@@ -276,7 +271,7 @@ def test_an_epoch_whose_end_is_resumed_does_not_begin_again_and_can_be_saved(tmp
     expected = in_one_process(train, script, tmp_path / "stock", ours=False, **options)
     ours(3, script, tmp_path, **options)
     for _ in range(2):  # the first replaces the checkpoint with one from the end of the epoch
-        assert_same_end(ours(2, script, tmp_path, 4, **options | {"save_strategy": "epoch"}), expected)
+        assert_continued(ours(2, script, tmp_path, 4, **options | {"save_strategy": "epoch"}), expected)
 
 
 def test_a_change_of_the_accumulation_is_refused(tmp_path):

@@ -277,3 +277,9 @@ def assert_same(everyone, expected, tolerance=1e-9):
         assert_close(weights, expected[0], tolerance)
         assert [entry.keys() for entry in log] == [entry.keys() for entry in expected[1]]
         torch.testing.assert_close(log, expected[1], atol=max(tolerance, 1e-6), rtol=1e-6, check_dtype=False)
+
+
+def assert_continued(everyone, expected, tolerance=1e-9):
+    """The last entry of a log sums up one call of `train`."""
+    cut = [(weights, log[:-1]) for weights, log in [expected, *everyone]]
+    assert_same(cut[1:], cut[0], tolerance)

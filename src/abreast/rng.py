@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -44,6 +44,13 @@ def set_state(state: State, device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def is_own_generator(value: object) -> TypeGuard[AnyGenerator]:
+    """Whether it is one of the user's own, with a state that can be saved."""
+    if value is torch.default_generator or isinstance(value, random.SystemRandom):
+        return False
+    return isinstance(value, AnyGenerator)
 
 
 def state_of(generator: AnyGenerator) -> object:

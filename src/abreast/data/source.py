@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import random
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
@@ -120,12 +119,8 @@ class Source(abc.ABC):
         values = [self.loader.generator]
         for holder in holders:
             values += getattr(holder, "__dict__", {}).values()
-        found = {id(value): value for value in values if isinstance(value, AnyGenerator)}
-        self.generators = [
-            generator
-            for generator in found.values()
-            if generator is not torch.default_generator and not isinstance(generator, random.SystemRandom)
-        ]
+        found = {id(value): value for value in values if rng.is_own_generator(value)}
+        self.generators = list(found.values())
 
     def generator_states(self) -> list[Any]:
         return [rng.state_of(generator) for generator in self.generators]

@@ -1,7 +1,6 @@
 """Random generators that a collator or a data set holds. Left alone, they would follow a worker's batches."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -67,9 +66,7 @@ def _generators(holders: list[object]) -> dict[tuple[int, str], rng.AnyGenerator
         (number, name): value
         for number, holder in enumerate(holders)
         for name, value in getattr(holder, "__dict__", {}).items()
-        if isinstance(value, rng.AnyGenerator)
-        and value is not torch.default_generator
-        and not isinstance(value, random.SystemRandom)
+        if rng.is_own_generator(value)
     }
 
 
