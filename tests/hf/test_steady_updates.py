@@ -138,15 +138,19 @@ def test_a_buffer_that_begins_to_change_late_is_noticed(tmp_path, through_data):
 
 
 @slow
-def test_a_request_from_outside_the_callbacks_waits_for_the_next_agreement(tmp_path):
+@pytest.mark.parametrize("when, last_step", [("forward", 5), ("after the reduction", 6)])
+def test_a_request_from_outside_the_callbacks_rides_in_the_next_header(tmp_path, when, last_step):
     def work():
         trainer = build(classifier, tmp_path, logging_steps=7, **QUIET)
 
         def ask(*_):
             trainer.control.should_training_stop |= (trainer.run.rank, trainer.state.global_step) == (1, 4)
 
-        trainer.create_optimizer().register_step_post_hook(ask)
-        with trainer.run, warnings.catch_warnings(action="ignore"):
+        if when == "forward":
+            trainer.model.register_forward_hook(ask)
+        else:
+            trainer.create_optimizer().register_step_post_hook(ask)
+        with trainer.run:
             return trainer.train().global_step
 
-    assert call(2, work) == [7, 7]
+    assert call(2, work) == [last_step] * 2

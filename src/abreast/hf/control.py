@@ -3,6 +3,7 @@
 Note [Quiet steps]: a callback may decide by a clock, or on one worker alone, and only after the optimizer's
 step. So the reduction's header comes too early for its requests, and they need a message of their own. That
 is left out while no code of the script's takes part in a step, since each worker then knows all requests.
+A worker that finds one all the same, as from a signal's handler, says so in the next reduction's header.
 """
 
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 from transformers import DefaultFlowCallback, TrainerControl
 
 from abreast.comm import Call, Op
-from abreast.errors import warn
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _EVENTS = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
@@ -29,19 +29,16 @@ class SharedControl:
         self._trainer = trainer
         self._held: set[str] = set()
         self._has_quiet_steps = all(_comes_from(getattr(trainer, name), _QUIET_TRAINERS) for name in _METHODS)
+        trainer.run.integration.raise_hand_when(self._has_news)
 
     def skips_agreement(self) -> bool:
-        """Say whether a step can do without an agreement. An unforeseen request waits for the next one."""
+        """Say whether a step can do without an agreement. A request that came after the header is held."""
         trainer = self._trainer
-        if not self.is_quiet:
+        if not self.is_quiet or trainer.run.integration.saw_a_hand:
             return False
         if _requests(DefaultFlowCallback().on_step_end(trainer.args, trainer.state, TrainerControl())):
             return False
         for name in _requests(trainer.control):
-            warn(
-                f"control.{name} was set outside the Trainer's callbacks, and takes effect only when the "
-                "workers next compare their requests; set it in a callback's on_step_end"
-            )
             setattr(trainer.control, name, False)
             self._held.add(name)
             self._has_quiet_steps = False
@@ -63,6 +60,10 @@ class SharedControl:
         for name in set().union(*all_requests):
             setattr(trainer.control, name, True)
         return any(all_requests)
+
+    def _has_news(self) -> bool:
+        buffers = self._trainer.run.integration.changing_buffers
+        return self.is_quiet and bool(self._held or _requests(self._trainer.control) or buffers.has_news)
 
     def _quiet_schedule(self) -> str | None:
         """Describe when this worker logs, evaluates and saves, or return None if a script may decide."""

@@ -127,6 +127,10 @@ class ChangingBuffers:
         if sums:
             self._changed |= _differing(sums, self._checksums())
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._changed)
+
     def report(self, reads_values: bool) -> _Report:
         """Say what this worker has seen. With `reads_values`, it may wait for the device."""
         return _Report(sorted(self._changed), self._checksums() if reads_values else {})

@@ -1,7 +1,7 @@
 """What a trainer library needs of a `Run` beyond its public methods, since it has a loop of its own."""
 
 import contextlib
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -74,6 +74,15 @@ class Integration:
         self.workers.record_device_call(Call(Op.TRAINER, what))
         rows = self.workers.transport.all_gather_stacked(tensor)  # not every backend can reduce every type
         return rows[:: self.workers.size // self._topology.data_size].sum(0)
+
+    def raise_hand_when(self, has_news: Callable[[], bool]) -> None:
+        """Have each backward ask `has_news`, and tell the other workers of a yes within its reduction."""
+        self._controller.raises_hand = has_news
+
+    @property
+    def saw_a_hand(self) -> bool:
+        """Whether any worker had news in the latest reduction. It is the same on all."""
+        return self._controller.saw_a_hand
 
     def open_source(self, loader: Iterable[Any]) -> Source:
         """Take a loader apart, for a library that reads its order itself."""

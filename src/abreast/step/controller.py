@@ -32,6 +32,8 @@ from abreast.step.replica_check import ReplicaCheck
 from abreast.step.shared_draws import SharedDraws
 from abreast.step.unprepared_parameters import UnpreparedParameters
 
+_RAISED_HAND = "a raised hand"
+
 
 class Phase(enum.Enum):
     IDLE = enum.auto()  # no gradients wait for a step
@@ -66,6 +68,8 @@ class StepController:
         observers: Sequence[Observer],
     ) -> None:
         self.sync = make_sync(self)
+        self.raises_hand: Callable[[], bool] = lambda: False  # an integration's; each backward asks it
+        self.saw_a_hand = False  # whether any worker's was raised in the latest reduction
         self._topology = topology
         self._registry = registry
         self._needs_chunks = settings.bitwise
@@ -194,7 +198,9 @@ class StepController:
             *objections,
             *self._chunks.objections(attribution.known),
             *self._late_checks.claims_due(window),
+            *([_RAISED_HAND] if self.raises_hand() else []),
         ]
+        self.saw_a_hand = False
         stated: frozenset[Hashable] = weighing.claims
         if further or self._warned_of:
             stated = claims.without_topics([*stated, *further], self._warned_of)
@@ -221,6 +227,7 @@ class StepController:
 
     def check_claims(self, stated: frozenset[Hashable]) -> None:
         self._late_checks.forget_reported(stated)
+        self.saw_a_hand = _RAISED_HAND in stated
         if stated is not self._accepted_claims:  # the same object comes for as long as nothing changes
             claims.check(stated, "backward")
             self._warned_of |= claims.warn_of_terms(stated, self._topology.workers.size)
