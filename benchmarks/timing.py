@@ -8,9 +8,14 @@ import torch
 import torch.distributed as dist
 
 
-def clock():
+def local_clock():
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def clock():
+    local_clock()
     if dist.is_initialized():
         dist.barrier()
     return time.perf_counter()

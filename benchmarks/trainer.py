@@ -6,7 +6,7 @@ import tempfile
 
 import torch
 import transformers
-from timing import clock, report
+from timing import local_clock, report
 
 import abreast.hf
 
@@ -41,14 +41,6 @@ CONTENDERS = {
 }
 
 
-class Stopwatch(transformers.TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == WARM_UP:
-            self.start = clock()
-        elif state.global_step == args.max_steps:
-            self.milliseconds = (clock() - self.start) / (args.max_steps - WARM_UP) * 1000
-
-
 def time_a_step(workload, run_options, folder):
     kind, width, layers, rows, length, accumulation, steps = WORKLOADS[workload]
     torch.manual_seed(0)
@@ -60,19 +52,18 @@ def time_a_step(workload, run_options, folder):
         folder,
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=accumulation,
-        max_steps=WARM_UP + steps,
+        max_steps=WARM_UP + steps + 1,
         optim="adamw_torch_fused",
         save_strategy="no",
         disable_tqdm=True,
         ddp_find_unused_parameters=False,
+        use_cpu=not torch.accelerator.is_available(),
     )
-    stopwatch = Stopwatch()
-    options = {
-        "model": kind(width, layers),
-        "args": arguments,
-        "train_dataset": data,
-        "callbacks": [stopwatch],
-    }
+    model, forwards = kind(width, layers), []
+    model.register_forward_pre_hook(
+        lambda *_: forwards.append(local_clock())
+    )  # a callback would cost a message
+    options = {"model": model, "args": arguments, "train_dataset": data}
     if run_options is None:
         trainer = transformers.Trainer(**options)
         trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
@@ -82,7 +73,8 @@ def time_a_step(workload, run_options, folder):
     trainer.train()
     if run_options is not None:
         trainer.run.close()
-    return stopwatch.milliseconds
+    starts = forwards[::accumulation]
+    return (starts[-1] - starts[WARM_UP]) / steps * 1000
 
 
 parser = argparse.ArgumentParser(description=__doc__)

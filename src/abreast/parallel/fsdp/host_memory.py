@@ -16,7 +16,7 @@ from abreast import _torch
 from abreast.comm import WorkerGroup
 
 _MAX_KEPT_BYTES = 32 << 20
-_BYTES_PER_TRIM = 60_000_000
+_BYTES_PER_TRIM = 25_000_000
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
