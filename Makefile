@@ -18,7 +18,8 @@ test-all: lint test-strict test-sim
 STRICT := step/test_exactness step/test_join step/test_gradients step/test_precision step/test_chunks \
 	step/test_coupled layers/test_batch_norm optim/test_sharded_optimizer compression/test_compression \
 	loaders/test_resume metrics/test_metrics compat/test_accelerator compat/test_names parallel/test_reshard \
-	parallel/test_sequence_models parallel/test_sequence_masks parallel/test_bitwise parallel/test_fsdp
+	parallel/test_sequence_models parallel/test_sequence_masks parallel/test_bitwise parallel/test_fsdp \
+	loss/test_formulas
 
 test-strict: .venv/.developing
 	$(PYTEST) --backend strict -m "not slow" $(STRICT:%=tests/%.py)
@@ -36,7 +37,7 @@ test-sim: .venv/.developing
 VERSIONED := run/test_versions step/test_exactness loaders/test_resume launcher/test_launch \
 	optim/test_sharded_optimizer parallel/test_fsdp parallel/test_fsdp_parameter_guards parallel/test_fsdp_errors \
 	layers/test_batch_norm compression/test_compression checkpoint/test_saved_tensors \
-	weights/test_weight_files hf/test_trainer hf/test_checkpoints hf/test_scripts
+	weights/test_weight_files hf/test_trainer hf/test_checkpoints hf/test_scripts loss/test_formulas
 TEST_TOOLS := datasets hypothesis peft psutil pytest pytest-timeout pytest-xdist trl
 UV := .versions/uv/bin/uv
 
@@ -80,6 +81,8 @@ bench-all: .venv/.developing
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/sampler.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/overheads.py
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/losses.py
+	$(BIN)/python benchmarks/losses.py --memory
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/sequence.py
 	$(BIN)/python benchmarks/sequence.py --memory
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/chunks.py

@@ -62,7 +62,7 @@ while run.step < args.steps:
         run.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        run.print(f"update {run.step}: loss {run.mean(loss):.4f}")
+        run.print(f"update {run.step}: loss {loss.item():.4f}")
 if args.checkpoints:
     run.save(args.checkpoints)
 if args.output:

@@ -11,26 +11,24 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        ("weight", r"at update 1, in 0\.weight.*\n.*weight is missing"),
+        ("weight", r"at update 1, in 0\.weight.*\n.*weight= .* does not fit"),
         pytest.param("drift", r"at update 3, in 2\.bias.*\n.*replicas that drifted", marks=slow),
         pytest.param("dropout", r"Dropout: left on(.*\n)+Likely cause: dropout.*chunk_size", marks=slow),
         pytest.param("unseeded", "an unseeded model", marks=slow),
-        pytest.param("sum", 'reduction="sum"', marks=slow),
-        pytest.param("bare", "a bare loss.backward", marks=slow),
+        pytest.param("per worker", "cause: code inside run.per_worker", marks=slow),
+        pytest.param("in numpy", "No cause was seen. The data agrees", marks=slow),
         pytest.param("hook", "cause: a hook", marks=slow),
-        pytest.param("coupled", "couples the samples.*backward_coupled", marks=slow),
-        pytest.param("batch norm", "BatchNorm under micro-batches", marks=slow),
+        pytest.param("coupled", r"planted\.py:\d+ applies a statistic", marks=slow),
         pytest.param("augmentation", "data that differs", marks=slow),
         pytest.param("noise", "random draws inside the loop", marks=slow),
         pytest.param("batch size", "a global batch that depends", marks=slow),
-        pytest.param("buffer", r"in level.*\n.*computes a buffer", marks=slow),
         pytest.param("rate", "a learning rate or schedule", marks=slow),
     ],
 )
 @pytest.mark.slow
 def test_verify_names_a_planted_fault(tmp_path, fault, expected):
     result = cli("verify", "-n", 2, ROOT / "tests/scripts/planted.py", fault, tmp_path)
-    assert result.returncode == 1 and re.search(expected, result.stdout), result.stdout
+    assert result.returncode and re.search(expected, result.stdout + result.stderr), result.stdout
 
 
 @pytest.mark.slow

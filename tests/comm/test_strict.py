@@ -99,8 +99,8 @@ def test_buckets_leave_during_backward_and_unused_ones_stay():
     with small_buckets(), abreast.Run() as run:
         first, second = run.prepare(mlp(), mlp())
         early, total = [launches(first) for _ in range(3)][-1]
-        assert early >= 4 and total == 6
-        assert [launches(model)[1] for model in [second, first] * 4][2:] == [6] * 6
+        assert early >= 4 and total == 7  # the last is for the loss's value
+        assert [launches(model)[1] for model in [second, first] * 4][2:] == [7] * 6
 
 
 @on(2, backend="strict")

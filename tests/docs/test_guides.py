@@ -100,7 +100,7 @@ def test_verify_finds_the_fault_and_accepts_the_cure(tmp_path):
     for script, code in zip(scripts("finding-a-fault"), (1, 0), strict=True):
         (tmp_path / "train.py").write_text(script)
         result = cli("verify", "-n", 2, "train.py", cwd=tmp_path)
-        assert result.returncode == code and ("weight=" if code else "SAME") in result.stdout, result.stdout
+        assert result.returncode == code and ("a hook" if code else "SAME") in result.stdout, result.stdout
 
 
 @slow

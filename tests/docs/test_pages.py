@@ -50,6 +50,14 @@ def contrastive(model, x, _):
     return -(model(x) @ model(-x).T).log_softmax(1).diagonal().mean()
 
 
+def masked_and_summed(model, x, y):
+    return F.cross_entropy(model(x)[y > 0], y[y > 0]) + 0.01 * model(x).square().sum()
+
+
+def centred(model, x, y):
+    return F.cross_entropy(model(x) - model(x).mean(0), y)
+
+
 def plain(epochs=1, *, loss=classifying, batch_size=12, clip=None, schedule=False, tolerance=1e-9):
     """A check that the model ends where the plain loop with these settings does."""
 
@@ -184,13 +192,14 @@ CHECKS = {
     "large-models-2": plain(),
     "launching-0": asserts_for_itself,
     "launching-1": makes_the_cache,
+    "losses-0": plain(loss=masked_and_summed),
+    "losses-1": plain(loss=centred),
     "sequences-0": trains_the_llama_as_one_process_would,
     "sequences-1": sums_along_the_whole_sequence,
     "trainer-0": trains_as_the_stock_trainer,
     "trainer-1": is_ours_and_trls,
-    "training-0": plain(),
-    "training-1": plain(clip=1.0),
-    "training-2": plain(),
+    "training-0": plain(clip=1.0),
+    "training-1": plain(),
 }
 
 

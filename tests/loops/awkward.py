@@ -81,7 +81,7 @@ def fetches_between_forward_and_backward(run, script):
     return model
 
 
-@loop(loud_resume="batch=")
+@loop
 def reads_ahead_and_rescales(run, script):
     model, optimizer, loader = setup(run, batches(23))
     for _ in script.epochs(loader):
@@ -113,7 +113,7 @@ def zips_with_a_backward_for_each(run, script):
     return model
 
 
-@loop(loud="batch=")
+@loop
 def zips_with_one_backward(run, script):
     model, optimizer, first = setup(run)
     second = run.prepare(batches(5, 2, seed=2))
@@ -284,7 +284,7 @@ def weighs_classes(run, script):
     return model
 
 
-@loop(loud="weight=")
+@loop
 def adds_a_term_to_a_weighted_cross_entropy(run, script):
     model, optimizer, loader = setup(run)
     for _ in script.epochs(loader):
@@ -405,7 +405,7 @@ def trains_a_loss_that_was_not_prepared(run, script):
     return model
 
 
-@loop(loud="pass the copy to run.prepare")
+@loop(loud="run.prepare has not had")
 def copies_a_model_with_batch_norm_as_teacher(run, script):
     return train_with_teacher(run, script, lambda teacher: teacher)
 

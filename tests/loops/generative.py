@@ -104,7 +104,7 @@ def bound(model, x):
     return F.binary_cross_entropy(decoded, x.sigmoid(), reduction="sum") + divergence
 
 
-@loop(loud='reduction="sum"')
+@loop
 def autoencoder_with_summed_terms(run, script):
     model = net(5, 10)
     model, optimizer, loader = run.prepare(model, torch.optim.SGD(model.parameters(), 0.01), batches())

@@ -21,7 +21,7 @@ def by_sample(logits, targets):
     return sum(map(entropy, logits, targets)) / len(targets)
 
 
-def add(name, loss_of, loud=None):
+def add(name, loss_of):
     """`loss_of(model, logits, targets)` is the loss of a language model."""
 
     def train(run, script):
@@ -33,15 +33,15 @@ def add(name, loss_of, loud=None):
                 script.update(optimizer)
         return model
 
-    LOOPS[name] = Loop(train, loud, None, draws=False)
+    LOOPS[name] = Loop(train, None, None, draws=False)
 
 
 add("guards_its_loss", lambda _, out, y: entropy(out, y).nan_to_num().clamp(max=100))
 add("fills_a_vector_of_losses", lambda _, out, y: filled(out, y))
 add("rescales_to_a_mean_over_sentences", lambda _, out, y: entropy(out, y) * (y != 0).sum() / len(y))
-add("rescales_by_a_number", lambda _, out, y: entropy(out, y) * int((y != 0).sum()) / len(y), "weight=")
+add("rescales_by_a_number", lambda _, out, y: entropy(out, y) * int((y != 0).sum()) / len(y))
 add("takes_a_loss_for_each_sentence", lambda _, out, y: by_sample(out, y))
-add("scores_two_heads_on_other_targets", lambda _, out, y: entropy(out, y) + entropy(out, y // 2), "weight=")
+add("scores_two_heads_on_other_targets", lambda _, out, y: entropy(out, y) + entropy(out, y // 2))
 add(
     "sums_flat_distances",
     lambda _, out, y: F.l1_loss(out.flatten(), out.detach().flatten() * 0, reduction="sum"),
@@ -49,7 +49,6 @@ add(
 add(
     "halves_a_sum",
     lambda _, out, y: 0.03 * F.mse_loss(out, out.detach() * 0, reduction="sum"),
-    'reduction="sum"',
 )
 add(
     "penalises_a_weight_with_a_sum",
@@ -73,7 +72,7 @@ def logs_its_loss_without_the_divisor(run, script):
     return logged
 
 
-@loop(loud="batch=")
+@loop
 def logs_after_a_forward_on_other_data(run, script):
     model, optimizer, loader = setup(run)
     probe, _ = next(iter(run.prepare(batches(6, 6, seed=2))))

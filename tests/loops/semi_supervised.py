@@ -29,7 +29,7 @@ def joins_labelled_and_unlabelled_in_one_forward(run, script):
     return model
 
 
-@loop(loud="batch=")
+@loop
 def joins_batches_that_are_out_of_proportion(run, script):
     model, optimizer, labelled = setup(run, batches(15, 5))
     unlabelled = run.prepare(batches(24, 8, seed=2))

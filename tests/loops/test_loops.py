@@ -118,22 +118,11 @@ def test_killed_once(name, stop, tmp_path):
     check_resumed(name, tmp_path, [stop])
 
 
-# Each of these trains other weights than one process, with no more than a warning.
-STILL_WRONG = (
-    "adds_a_term_to_a_weighted_cross_entropy",
-    "autoencoder_with_summed_terms",
-    "averages_weights_and_updates_batch_norm",
-    "copies_a_model_with_batch_norm_as_teacher",
-    "halves_a_sum",
-    "rescales_by_a_number",
-    "scores_two_heads_on_other_targets",
-    "trains_a_loss_that_was_not_prepared",
-)
+# Each of these resumes with other weights than the unbroken run, with no more than a warning.
 STILL_WRONG_WHEN_RESUMED = (
     "cycles_with_itertools",
     "forgets_to_prepare_its_scheduler",
     "gathers_after_a_validation_inside_the_loop",
-    "reads_ahead_and_rescales",
 )
 
 
@@ -143,9 +132,7 @@ def expecting_failures(names, wrong):
 
 
 @on(3)
-@pytest.mark.parametrize(
-    "name", expecting_failures([n for n, loop in LOOPS.items() if loop.loud], STILL_WRONG)
-)
+@pytest.mark.parametrize("name", [name for name, loop in LOOPS.items() if loop.loud])
 def test_a_loop_that_is_not_refused_is_exact(name):
     result, _ = attempt(name)
     if result is not None:

@@ -103,7 +103,7 @@ def smooths_labels_clips_and_averages(run, script):
     return model, average
 
 
-@loop(loud="pass the copy to run.prepare")
+@loop(loud="run.prepare has not had")
 def averages_weights_and_updates_batch_norm(run, script):
     model, optimizer, loader = setup(run, data.DataLoader(images(), 8, shuffle=True), convolutional())
     average = swa_utils.AveragedModel(model)
@@ -183,7 +183,7 @@ def trains_on_soft_targets_in_channels_last(run, script):
     return model
 
 
-@loop(draws=True)
+@loop(loud="another place in the batch", draws=True)
 def mixes_up(run, script):
     model, optimizer, loader = setup(run)
     for _ in script.epochs(loader):

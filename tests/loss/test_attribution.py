@@ -1,13 +1,12 @@
 """Losses, means and gathers belong to their own batches, and have the right weights."""
 
 import io
-import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 import abreast
 from tests.loops.script import batches, net, points, setup, sgd, squared
@@ -35,14 +34,14 @@ def test_a_filler_in_one_loader_leaves_the_other_alone():
 
 
 @on(2, 3)
-def test_one_loss_over_unlike_shares_is_refused_and_the_run_goes_on():
+def test_one_loss_over_a_filler_and_real_samples():
     with abreast.Run() as run:
         model, pairs = zipped(run)
         for a, b in pairs:
             with pytest.raises(abreast.AbreastError, match="batch="):
-                run.backward(model(a).mean() + model(b).mean())
+                run.backward(model(torch.cat([a, b])).mean())
             assert model.weight.grad is None
-            run.backward(model(a).mean(), batch=a)
+            run.backward(model(a).mean() + model(b).mean())
         assert model.weight.grad.item() == pytest.approx(2.5)
 
 
@@ -70,9 +69,6 @@ def validate(run, model, how, count):
         expected = F.mse_loss(nn.Sequential(*model)(x), y)
     own = slice(run.rank * count, (run.rank + 1) * count)
     with torch.set_grad_enabled(how == "with a graph"):
-        if how == "prepared loader":
-            losses = [F.mse_loss(model(a), b) for a, b in run.prepare(DataLoader(TensorDataset(x, y), 3))]
-            return sum(losses) / count, expected
         return F.mse_loss(model(x[own]), y[own]), expected
 
 
@@ -85,7 +81,6 @@ def validate(run, model, how, count):
         ("no_grad", 1, int),
         ("no_grad", 4, lambda count: None),
         ("with a graph", 4, int),
-        ("prepared loader", 5, int),
     ],
 )
 def test_validation_in_a_training_turn_with_a_filler(when, how, count, weigh):
@@ -175,27 +170,6 @@ def test_a_micro_batch_that_raises_is_the_only_one_left_out():
                 else:
                     run.backward(loss)
         assert_close(gradients(model), expected)
-
-
-@on(1, 2, 3)
-@pytest.mark.parametrize("way", ["by hand", "meter", "gather", "num_real"])
-def test_a_filler_that_nobody_noticed(way):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with abreast.Run() as run:
-            loader, meter, total = run.prepare(batches(13, 6)), run.meter(), 0
-            for x, _ in loader:
-                if way == "meter":
-                    meter.add(x.mean())
-                elif way == "gather":
-                    total += run.gather(x).sum()
-                else:
-                    total += x[: loader.num_real if way == "num_real" else None].sum()
-            if way == "meter":
-                assert_close(meter.compute(), points(13).tensors[0].mean())
-    said = [str(w.message) for w in caught if w.category is UserWarning]
-    assert len(said) == (way == "by hand" and size() > 1)
-    assert all(name in message for message in said for name in ("meter", "gather", "num_real"))
 
 
 @on(3)

@@ -1,7 +1,5 @@
 """Weights, counts and meters that stay on the device, under NCCL's rules."""
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,12 +133,6 @@ def test_checks_of_device_values_come_late_but_come():
             for step in range(8):
                 run.backward(model(x).mean(), torch.tensor(-3 if (step, rank()) == (1, 1) else 4))
                 assert all(gradient.isfinite().all() for gradient in gradients(model).values())
-    with abreast.Run() as run, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model, labels = run.prepare(mlp()), torch.tensor([0, 1, 1, -100 * rank()])
-        for _ in range(8):
-            run.backward(F.cross_entropy(model(x), labels) + model(x).mean())
-        assert ["beside other terms" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(MismatchError, match="differs between workers"), abreast.Run() as run:
         model = run.prepare(mlp())
         for step in range(70):

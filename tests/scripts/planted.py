@@ -1,5 +1,6 @@
 """A sound training script into which a fault can be planted, for `abreast verify` to find."""
 
+import contextlib
 import sys
 
 import torch
@@ -15,14 +16,12 @@ run = abreast.Run(**KINDS.get("".join(options), {"compression": "int8"}))
 own = seeded(2)
 if fault != "unseeded":
     torch.manual_seed(0)
-middle = nn.BatchNorm1d(6) if fault == "batch norm" else nn.Dropout(0.1 * (fault == "dropout"))
-model = nn.Sequential(nn.Embedding(9, 8), middle, nn.Linear(8, 9))
+model = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.1 * (fault == "dropout")), nn.Linear(8, 9))
 model.tp_plan = {"0": "colwise", "2": "rowwise"}
 if fault == "mixed features":
     model[1] = nn.Softmax(-1)
 if fault == "clamp":
     model[2].register_forward_pre_hook(lambda layer, _: (layer.weight.data.clamp_(-0.1, 0.1), None)[1])
-model.register_buffer("level", torch.zeros(()))
 if fault == "hook":
     model[2].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
 optimizer = torch.optim.Adam(model.parameters(), 0.01 * (run.world_size if fault == "rate" else 1))
@@ -37,8 +36,7 @@ batch_size = 8 * (run.world_size if fault == "batch size" else 1)
 loader = torch.utils.data.DataLoader(tokens, batch_size, shuffle=True, collate_fn=collate)
 model, optimizer, loader = run.prepare(model, optimizer, loader)
 run.load(folder)
-cut = {"chunk_size": 3} if options else {"micro_batch_size": 2 if fault == "batch norm" else None}
-for step in loader.steps(**cut):
+for step in loader.steps(chunk_size=3 if options else None):
     for x, gain in step:
         y = x.roll(1, 1).masked_fill(x < 4, -100)
         logits = model(x) * gain
@@ -48,15 +46,12 @@ for step in loader.steps(**cut):
             logits = logits + torch.randn(logits.shape, generator=own) * (1e-6 if fault == "last bits" else 1)
         if fault == "coupled":
             logits = logits - logits.mean(0)
-        if fault == "buffer":
-            model.level += logits.detach().mean()
+        if fault == "in numpy":
+            logits = logits - torch.from_numpy(logits.detach().numpy().mean(0))
         total, count = F.cross_entropy(logits.transpose(1, 2), y, reduction="none").sum(), (y >= 0).sum()
-        if fault == "bare":
-            (total / count).backward()
-        elif fault in ("weight", "sum"):
-            run.backward(total if fault == "sum" else total / count)
-        else:
-            run.backward(total / count, weight=count)
+        with run.per_worker() if fault == "per worker" else contextlib.nullcontext():
+            loss = total / count * (logits.std() if fault == "per worker" else 1)
+        run.backward(loss, weight=len(x) if fault == "weight" else None)
     optimizer.step()
     optimizer.zero_grad()
     if fault == "drift" and run.step == 2 and run.rank == 1:

@@ -301,12 +301,12 @@ def test_changed_inputs_and_evaluation_inside_a_turn_raise_no_alarm(tmp_path):
 
 
 @on(2)
-def test_habits_that_depend_on_the_workers_are_warned_of():
+def test_habits_that_depend_on_the_workers_are_named():
     model = mlp()
     model.register_buffer("grown", torch.zeros(0))
     with abreast.Run() as run:
         model, loader = run.prepare(model, DataLoader(samples(8), 8))
-        with pytest.warns(UserWarning, match=r"divided by len\(step\)"):
+        with pytest.raises(abreast.AbreastError, match=r"divided by len\(step\)"):
             for step in loader.steps(2):
                 for batch in step:
                     run.backward(mse(model, batch) / len(step))

@@ -508,9 +508,6 @@ def test_bad_calls():
             run.backward(loss)
         with pytest.raises(abreast.AbreastError, match=r"run\.backward"):
             loss.square().sum().backward(create_graph=True)
-        batches = list(run.prepare(shuffled()))
-        with pytest.raises(abreast.AbreastError, match="inside the loop"):
-            run.backward(loss.sum() * batches[0][0].sum())
     with pytest.raises(abreast.AbreastError, match="closed"):
         run.barrier()
     with pytest.raises(abreast.AbreastError, match="seed is 0 on worker 0 but 1 on worker 1"):

@@ -152,6 +152,10 @@ def replace_call(module: torch.nn.Module, call: Callable[..., Any]) -> Callable[
     return replaced
 
 
+def replaced_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
 def restore_call(
     module: torch.nn.Module, call: Callable[..., Any], replaced: Callable[..., Any] | None
 ) -> None:

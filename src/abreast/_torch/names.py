@@ -14,13 +14,9 @@ _BY_OWNER = {
     "torch:_C.": """_are_functorch_transforms_active _current_autograd_node _current_graph_task_id
         _dispatch_has_kernel_for_dispatch_key _dispatch_key_for_device DisableTorchFunctionSubclass
         _has_storage _storage_Use_Count _swap_tensor_impl _will_engine_execute_node""",
-    "torch:_C._functions.": """
-        DivBackward0._saved_other MulBackward0._saved_other MulBackward0._saved_self
-        MulBackward0._raw_saved_self MseLossBackward0._saved_reduction
-        NllLossBackward0._saved_reduction NllLossBackward0._saved_ignore_index
-        NllLossBackward0._saved_target NllLossBackward0._saved_total_weight NllLossBackward0._saved_weight
-        SumBackward0._saved_self_sym_sizes SumBackward0._input_metadata
-        AccumulateGrad.variable""",
+    "torch:_C._functions.": "AccumulateGrad.variable",
+    "torch._C:": """_len_torch_function_stack _pop_torch_function_stack _push_on_torch_function_stack
+        _dynamo.eval_frame.set_code_exec_strategy DisableTorchFunction""",
     "torch:Tensor.": "_backward_hooks _base _is_view _post_accumulate_grad_hooks _version",
     "torch:UntypedStorage.": "_cdata",
     "torch.autograd:": """_engine_run_backward _is_checkpoint_valid

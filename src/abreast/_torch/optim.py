@@ -112,9 +112,10 @@ def lean_zero_grad(optimizer: Optimizer) -> types.MethodType | None:
     def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
         if not set_to_none or is_profiling():
             return stock(self, set_to_none)
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
+        with torch._C.DisableTorchFunction():  # a mode would be asked about each parameter
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     return types.MethodType(zero_grad, optimizer)
 

@@ -85,6 +85,21 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     return [tensor for item in items if type(item) not in _PLAIN for tensor in tensors_in(item)]  # type: ignore[attr-defined]
 
 
+def tensors_inside(value: object, depth: int = 3) -> list[torch.Tensor]:
+    """List the tensors in nested containers, and in the attributes of other objects down to some depth."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if type(value) in (list, tuple):
+        items: Any = value
+    elif (known := children(value)) is not None:
+        items = known.values()
+    elif depth and not callable(value):
+        items, depth = getattr(value, "__dict__", {}).values(), depth - 1
+    else:
+        return []
+    return [tensor for item in items if type(item) not in _PLAIN for tensor in tensors_inside(item, depth)]
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from abreast.cli.output import CommandParser
-from abreast.cli.verify_causes import LAYOUT_CAUSES, gradient_cause
+from abreast.cli.verify_causes import LAYOUT_CAUSES, explain_gradients
 from abreast.launcher.arguments import count, fail
 from abreast.launcher.script_worker import PARENT
 
@@ -91,7 +91,7 @@ def _compare(folders: list[Path], facts: set[str]) -> int:
         one, many = (torch.load(folder / f"{index}.pt", mmap=True) for folder in folders)
         if difference := _difference(one, many, facts, first=index == 0) or _difference_in_bits(one, many):
             name, what, cause = difference
-            print(f"DIFFERENT at update {one['update']}, in {name}: {what}\nLikely cause: {cause}")
+            print(f"DIFFERENT at update {one['update']}, in {name}: {what}\n{cause}")
             for fact, other_cause in LAYOUT_CAUSES.items():
                 if fact in facts:
                     print(other_cause)
@@ -110,7 +110,7 @@ def _difference(
 ) -> tuple[str, str, str] | None:
     """Return the first parameter that differs between two records, what differs, and why; or None."""
     if many["drifted"]:
-        cause = "replicas that drifted. Weights, gradients or rates are changed on some workers only."
+        cause = "Likely cause: replicas that drifted. Change weights and rates alike on all workers."
         return many["drifted"], "the workers no longer hold the same values", cause
     for name in {**one["before"], **many["before"]}:
         a, b = one["before"].get(name), many["before"].get(name)
@@ -118,10 +118,10 @@ def _difference(
             return (
                 name,
                 "it is missing from one run, or has another shape",
-                "a model that depends on the worker count.",
+                "Likely cause: a model that depends on the worker count.",
             )
         if first and _norm(a - b) > _tolerance(a, False) * _norm(a):
-            cause = "an unseeded model. Call torch.manual_seed before building it."
+            cause = "Likely cause: an unseeded model. Call torch.manual_seed before building it."
             return name, "the weights differ before training starts", cause
 
     whole = math.hypot(*map(_norm, one["gradients"].values()))
@@ -133,19 +133,19 @@ def _difference(
             return None  # both runs may skip an overflow, or only one
         tolerance = _tolerance(a, one["reduced"])
         if not gap <= tolerance * size:
-            cause = gradient_cause(one, many, facts, tolerance)
+            cause = explain_gradients(one, many, facts, tolerance)
             return name, f"the gradients differ by {gap / size:.1%}", cause
     for name, a in one["buffers"].items():
         b = many["buffers"].get(name, a)
         if a.shape != b.shape or _norm(a - b) > _tolerance(a, one["reduced"]) * max(_norm(a), 1):
-            cause = "a layer that computes a buffer from its batch. It sees one worker's share."
+            cause = "No cause was seen. Look for code that computes a buffer from one worker's share."
             return name, "the gradients agree, but this buffer does not", cause
     for name, gradient in one["gradients"].items():
         sure = (gradient - many["gradients"].get(name, 0)).abs() < 0.001 * gradient.abs()
         a, b = ((run["after"][name] - run["before"][name]).mul_(sure) for run in (one, many))
         rounding = 2 * torch.finfo(a.dtype).eps * _norm(one["after"][name] * sure)
         if _norm(gradient) > 1e-4 * whole and _norm(a - b) > _STEP_TOLERANCE * _norm(a) + rounding:
-            cause = "a learning rate or schedule that depends on the number of workers. Remove that scaling."
+            cause = "Likely cause: a learning rate or schedule that depends on the number of workers."
             return name, "the gradients agree, but the optimizer's steps do not", cause
     return None
 
@@ -154,7 +154,7 @@ def _difference_in_bits(one: dict[str, Any], many: dict[str, Any]) -> tuple[str,
     if not one["bitwise"]:
         return None
     cause = (
-        "rounding that depends on the workers, which bitwise=True rules out. The script may add up its "
+        "No cause was seen for this rounding, which bitwise=True rules out. The script may add up its "
         "chunks' values by hand or with torch.distributed, where run.meter() would not round, or compute on "
         "a whole share, or compute the first weights on several threads, before it makes the Run."
     )

@@ -1,113 +1,92 @@
-"""Why a script's gradients differ between 1 worker and several, judged from what each run recorded."""
+"""Why a script's gradients differ between 1 worker and several, judged from what each run recorded.
+
+A cause is named only if it was seen. Samples that meet in a loss need no verdict here: the run refuses them.
+"""
 
 import math
 from typing import Any
 
-import torch
-
-from abreast.cli.verify_evidence import sample
-
 Record = dict[str, Any]  # of one optimizer step in one run
 
+LAYOUT_CAUSES = {
+    "split layers": (
+        "Try it without tensor_parallel. If it then passes, look for code between a colwise and a rowwise "
+        "layer that mixes features, counts heads or draws random numbers, and take those layers out of "
+        "tp_plan."
+    ),
+    "sharded parameters": (
+        "Try it without shard_parameters. If it then passes, look for a forward that changes a parameter "
+        "through .data, and change that after the step."
+    ),
+}
 
-def gradient_cause(one: Record, many: Record, facts: set[str], tolerance: float) -> str:
-    """Name the likeliest cause, trying the inputs, the model, the loss and the backward pass in turn."""
+_USE_CHUNKS = "train on loader.steps(chunk_size=...)"
+_IN_CHUNKS = (
+    "The chunks hold the same data. Look for what depends on a worker's other chunks: a generator of the "
+    "script's own, state that one chunk leaves to the next, or a mean or gather inside the loop over them."
+)
+_IN_THE_TRAINER = (
+    "Look for what depends on the worker in the Trainer's data, model or loss: its rank, the number of "
+    "workers, a gather, a generator of the script's own, or state that one micro-batch leaves to the next."
+)
+_IN_BACKWARD = "The data and the losses agree, so the difference arises in backward or after it."
+_IN_FORWARD = (
+    "The data agrees. Look for a number that the script has read from its share or made from its rank, or "
+    "for code outside torch that sees several samples."
+)
 
-    def agree(first: float, second: float) -> bool:
-        return math.isclose(first, second, rel_tol=tolerance / 10)
 
-    if "trainer" in facts:
-        return _BEYOND_THE_MICRO_BATCH
+def explain_gradients(one: Record, many: Record, facts: set[str], tolerance: float) -> str:
+    """Name the cause that was seen, or else say how far the two runs agree."""
+    seen = {fact for worker in many["evidence"] for fact in worker["facts"]} | facts
+    ours, theirs = _pooled_loss(one), _pooled_loss(many)
+    losses_agree = (
+        None if ours is None or theirs is None else math.isclose(ours, theirs, rel_tol=tolerance / 10)
+    )
+    if "trainer" not in seen and (cause := _cause_in_data(one, many) or _cause_in_loop(seen, losses_agree)):
+        return f"Likely cause: {cause}"
+    if "trainer" in seen or "chunks" in seen:
+        return f"No cause was seen. {_IN_THE_TRAINER if 'trainer' in seen else _IN_CHUNKS}"
+    return f"No cause was seen. {_IN_BACKWARD if losses_agree else _IN_FORWARD}"
+
+
+def _cause_in_data(one: Record, many: Record) -> str | None:
     if _total(one, "samples") != _total(many, "samples"):
         return (
             "a global batch that depends on the number of workers. Give the loader the global batch size, "
             'with no DistributedSampler, and split="samples".'
         )
-    is_same_data = math.isclose(_total(one, "data"), _total(many, "data"), rel_tol=1e-7)
-    if one["evidence"][0]["chunks"]:
-        return _BEYOND_THE_CHUNK if is_same_data else _DATA_BEYOND_THE_CHUNK
-    if not is_same_data:
+    if not math.isclose(_total(one, "data"), _total(many, "data"), rel_tol=1e-7):
         return (
-            "data that differs: data that is made with no seed, random augmentation, or a collate function "
-            f"that mixes the samples of a batch. For the last two, {_USE_CHUNKS}."
+            "data that differs. Seed what makes it, and draw from the global generators. For random "
+            f"augmentation, or a collate function that mixes the samples of a batch, {_USE_CHUNKS}."
         )
-    if "dropout" in facts:
+    return None
+
+
+def _cause_in_loop(seen: set[str], losses_agree: bool | None) -> str | None:
+    if "hook" in seen and losses_agree is not False:
+        return (
+            "a hook on a parameter, which sees each worker's own gradient. Change .grad after run.backward."
+        )
+    if "chunks" in seen or losses_agree:
+        return None
+    if "dropout" in seen:
         return (
             f"dropout, whose masks differ by worker. For the same masks, {_USE_CHUNKS}; or check the rest "
             "with --no-dropout."
         )
-    if "random" in facts:
-        return (
-            "random draws inside the loop, such as noise or hand-made dropout, which differ by worker. For "
-            f"the same draws, {_USE_CHUNKS}."
-        )
-    if cause := _batch_norm_cause(one, many, facts):
-        return cause
-
-    ours, theirs = _losses(one), _losses(many)
-    if any(value is None for value, _, _ in ours + theirs):
-        if _is_mix_of_own_gradients(one, many):
-            return (
-                "a bare loss.backward(), which takes every loss for a mean over samples. Call "
-                "run.backward(loss), with weight= or reduction= if the loss is made by hand."
-            )
-        return f"{_COUPLED} It may also be a gradient hook; with run.backward(loss), verify can tell."
-    if agree(_pooled(ours), _pooled(theirs)):
-        return (
-            "a hook or a backward function that changes each worker's own gradient, since the losses agree. "
-            "Change .grad after run.backward."
-        )
-    if agree(sum(value for value, _, _ in ours), sum(value for value, _, _ in theirs)):
-        return 'a loss that is a sum over the samples. Call run.backward(loss, reduction="sum").'
-    if _is_mix_of_own_gradients(one, many):
-        return (
-            "a loss whose weight is missing or wrong. If it is a mean over tokens, or over anything but the "
-            "batch's samples, pass run.backward(loss, weight=their_number)."
-        )
-    return f"{_COUPLED} Or its terms are means over different items; call run.backward once for each."
-
-
-LAYOUT_CAUSES = {
-    "split layers": (
-        "If it passes without tensor_parallel, the cause is code between a colwise and a rowwise layer that "
-        "mixes features, counts heads or draws random numbers. Take those layers out of tp_plan."
-    ),
-    "sharded parameters": (
-        "If it passes without shard_parameters, the cause is a forward that changes a parameter through "
-        ".data. Change it after the step."
-    ),
-}
-
-_USE_CHUNKS = "train on loader.steps(chunk_size=...)"
-_COUPLED = (
-    "a loss or a model that couples the samples of a batch, as a contrastive loss, a batch's own "
-    "statistics or attention to its padding do. Take such a loss over run.gather(..., grad=True) or with "
-    f"run.backward_coupled; to couple the samples of each chunk alone, {_USE_CHUNKS}."
-)
-_BEYOND_THE_CHUNK = (
-    "something in a chunk that depends on the worker's other chunks: a generator of the script's own, state "
-    "that one chunk leaves to the next, len(step), or a mean or gather inside the loop over chunks. Draw "
-    "from the global generators, and communicate before or after that loop."
-)
-_BEYOND_THE_MICRO_BATCH = (
-    "something in the Trainer's data, model or loss that depends on the worker: its rank, the number of "
-    "workers, a gather, a generator of the script's own, or state that one micro-batch leaves to the next. "
-    "Compute each loss from its micro-batch alone, and draw from the global generators."
-)
-_DATA_BEYOND_THE_CHUNK = (
-    "data that differs: it is made with no seed, or the data set or collate function has a generator or "
-    "state of its own. Draw from the global generators of torch, NumPy or Python."
-)
-
-
-def _batch_norm_cause(one: Record, many: Record, facts: set[str]) -> str | None:
-    mode = one["evidence"][0]["batch_norm"]
-    if mode == "evaluation":
-        return "BatchNorm with no running statistics, in evaluation mode, where it sees one worker's share."
-    if mode and "local batch norm" in facts:
+    if "random" in seen:
+        return f"random draws inside the loop, which differ by worker. For the same draws, {_USE_CHUNKS}."
+    if "per worker" in seen:
+        return "code inside run.per_worker(), which sees one worker's share."
+    if {"batch norm", "local batch norm"} <= seen:
         return "sync_batch_norm=False, with which BatchNorm sees one worker's share."
-    if mode and any(worker["micro_batches"] for worker in one["evidence"] + many["evidence"]):
-        return f"BatchNorm under micro-batches, which are cut by worker. For the same cuts, {_USE_CHUNKS}."
+    if "given weight" in seen and losses_agree is False:
+        return (
+            "a weight= or reduction= that does not fit the loss, since the losses differ once they are "
+            "pooled by it. Leave it out."
+        )
     return None
 
 
@@ -115,28 +94,11 @@ def _total(record: Record, key: str) -> float:
     return sum(worker[key] for worker in record["evidence"] if worker["has_own_data"])
 
 
-def _losses(record: Record) -> list[tuple[Any, float, bool]]:
-    return [loss for worker in record["evidence"] for loss in worker["losses"]]
-
-
-def _pooled(losses: list[tuple[float, float, bool]]) -> float:
+def _pooled_loss(record: Record) -> float | None:
+    """Pool a run's losses by their weights, or return None if some had none."""
+    losses = [loss for worker in record["evidence"] for loss in worker["losses"]]
+    if any(value is None for value, _, _ in losses):
+        return None
     means = [(value, weight) for value, weight, summed in losses if not summed]
-    total = sum(value for value, _, summed in losses if summed)
+    total: float = sum(value for value, _, summed in losses if summed)
     return total + sum(value * weight for value, weight in means) / (sum(weight for _, weight in means) or 1)
-
-
-def _is_mix_of_own_gradients(one: Record, many: Record) -> bool:
-    """Say whether the workers' own gradients, weighted otherwise, would add up to the single worker's."""
-    wanted = {name: sample(gradient) for name, gradient in one["gradients"].items()}
-
-    def joined(parts: dict[str, torch.Tensor]) -> torch.Tensor:
-        return torch.cat([parts.get(name, torch.zeros_like(like)) for name, like in wanted.items()])
-
-    own = [joined(parts) for worker in many["evidence"] for parts in worker["gradients"]] if wanted else []
-    own = [vector for vector in own if vector.isfinite().all()]
-    if not own:
-        return False
-    target, columns = joined(wanted), torch.stack(own, 1)
-    reached = joined({name: sample(gradient) for name, gradient in many["gradients"].items()})
-    best = columns @ torch.linalg.lstsq(columns, target[:, None], driver="gelsd").solution[:, 0]
-    return bool((best - target).norm() < 0.1 * (reached - target).norm())

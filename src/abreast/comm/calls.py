@@ -37,10 +37,12 @@ class Op(enum.IntEnum):
     LOADER = enum.auto()
     GATHER = enum.auto()
     MEAN = enum.auto()
+    SUM = enum.auto()
     CHUNKS = enum.auto()
     COUPLED = enum.auto()
     TRAINER = enum.auto()
 
+    LOSS = enum.auto()  # the exchange of a formula's sums, before its backward pass
     HEADER = enum.auto()  # the agreement that ends a reduction
     TOTAL_WEIGHT = enum.auto()  # asked for ahead of a reduction
     BATCH_NORM = enum.auto()
@@ -83,6 +85,7 @@ _TITLES = {
     Op.CHUNKS: "the end of a loop over chunks",
     Op.COUPLED: "backward_coupled",
     Op.TRAINER: "the Trainer",
+    Op.LOSS: "backward (of a loss with several terms or counts)",
     Op.TOTAL_WEIGHT: "backward (weights)",
     Op.BATCH_NORM: "BatchNorm",
     Op.BATCH_NORM_BACKWARD: "the backward of BatchNorm",

@@ -25,7 +25,7 @@ from abreast.errors import AbreastError, MismatchError, WorkerError
 
 T = TypeVar("T")
 
-_SUMMANDS = 6  # numbers for which `all_sum` has room; in a large group, gloo sends a packet for each
+_SUMMANDS = 8  # numbers for which `all_sum` has room; in a large group, gloo sends a packet for each
 _MIN_START_SECONDS = 20.0  # workers come to their first call from imports, and seldom together
 
 
@@ -146,7 +146,7 @@ class WorkerGroup:
         return _active_values(self._gather(call, value, everyone))
 
     def all_sum(self, call: Call, numbers: Sequence[float]) -> list[float]:
-        """Sum up to six numbers over all workers. Joined workers take part, by making the same call."""
+        """Sum up to eight numbers over all workers. Joined workers take part, by making the same call."""
         if self._prefers_sums and (sums := self._sum_if_equal(call, None, numbers)) is not None:
             return sums
         everyone = self.all_gather_object(call, numbers)

@@ -42,6 +42,10 @@ class TurnIterator(abc.ABC, Generic[T]):
         return self
 
     def __next__(self) -> T:
+        with self._listener.loading():
+            return self._next_turn()
+
+    def _next_turn(self) -> T:
         if self._error is not None:
             raise self._cannot_go_on()
         if self._closed:

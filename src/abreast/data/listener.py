@@ -1,5 +1,6 @@
 """What a prepared loader tells the rest of the run, which `step/loop_events.py` implements."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from abreast.data.batch_info import BatchInfo
@@ -9,6 +10,9 @@ from abreast.data.turn import Turn
 
 class LoopListener(Protocol):
     """Hears what the user's loop takes from its loaders. The methods are in the order of their calls."""
+
+    def loading(self) -> AbstractContextManager[object]:
+        """Return a context for the loader's own work, after which the script goes on with a batch."""
 
     def begin_pass(self, running: Pass) -> None: ...
 
@@ -39,6 +43,3 @@ class LoopListener(Protocol):
 
     def read_length(self, num_micro_batches: int) -> None:
         """Take note that the script has called `len(step)`."""
-
-    def read_num_real(self, running: Pass) -> None:
-        """Take note that the script has read `loader.num_real`, and so knows of fillers."""

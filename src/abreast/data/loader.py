@@ -63,7 +63,7 @@ class Loader:
         latest = self._position.latest
         if latest is None or latest.info is None:
             return 0
-        self._listener.read_num_real(latest)
+        latest.knows_of_fillers = True
         return latest.info.num_real
 
     @property
@@ -121,21 +121,24 @@ class MicroBatches:
         try:
             yield from self._micro_batches(repeat)
             # A worker that has skipped its last backward reduces here, still in the loop as the others were.
-            listener.yield_share(running, running.enter_share(self._turn), None)
-            listener.end_micro_batches(running)
+            with listener.loading():
+                listener.yield_share(running, running.enter_share(self._turn), None)
+                listener.end_micro_batches(running)
         finally:  # `zip` drops a loop without asking it to end
             if running.turn == self._share.turn and repeat + 1 == self._num_loops:
                 listener.leave_micro_batches(running, repeat)
-        listener.synchronize()
+        with listener.loading():
+            listener.synchronize()
 
     def _micro_batches(self, repeat: int) -> Iterator[Any]:
         running, batches = self._pass, self._turn.batches
         device = running.source.group.device
         for index, batch in enumerate(batches):
-            info, data = running.enter_micro_batch(self._share, batches, index), batch.on_device(device)
-            if index + 1 < len(batches):
-                batches[index + 1].start_copy(device)
-            self._listener.yield_micro_batch(running, info, data, repeat)
+            with self._listener.loading():
+                info, data = running.enter_micro_batch(self._share, batches, index), batch.on_device(device)
+                if index + 1 < len(batches):
+                    batches[index + 1].start_copy(device)
+                self._listener.yield_micro_batch(running, info, data, repeat)
             yield data
 
 

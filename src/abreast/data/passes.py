@@ -68,7 +68,7 @@ class Pass:
         self.trained_at = -1  # the number of updates at the latest such pass
         self.active = True
         self.exhausted = False
-        self.has_fillers = False  # on any worker, as far as this one knows
+        self.knows_of_fillers = False  # whether the script has read `num_real`
         self.is_read_ahead = False  # whether the loop holds batches beyond the one that it trains on
         self.was_read_ahead = False
         self.resumes_training = False  # whether it is the rest of a loaded epoch, and is known to be no look
@@ -139,8 +139,6 @@ class Pass:
         self.position = turn.position
         turn.batches.sort(key=lambda batch: batch.filler)  # a collator may have emptied any micro-batch
         self.row_counts.add(turn.batches)
-        self.has_fillers |= not turn.smallest and self.source.plan.tail != "ragged"
-        self.has_fillers |= any(batch.filler for batch in turn.batches)
         if self.cut.in_chunks:
             self.seed_chunks("turn")
         else:

@@ -56,6 +56,7 @@ class Source(abc.ABC):
         self.number = number  # among the loaders of its run
         self.seconds = 0.0  # spent on loading, without waits for other workers
         self.is_data_loader = True  # and not another iterable, which we have put into one
+        self.is_per_worker = False  # whether the script means to keep each worker's results apart
         self.has_stock_order = False  # whether torch's own samplers make it
         self.whole = loader.batch_sampler is None
         self.shared = plan.split != "none"  # whether all workers go through the same batches

@@ -121,7 +121,9 @@ class TrainerMixin(CheckpointMixin):
 
     def _make_run(self) -> Run:
         fixed = {"seed": self.args.seed, "device": self.args.device, "sync_batch_norm": False}
-        return Run(**{"timeout": self.args.ddp_timeout} | self._run_options | fixed)
+        run = Run(**{"timeout": self.args.ddp_timeout} | self._run_options | fixed)
+        run.integration.stop_watching()
+        return run
 
     def _count_replicas(self) -> int:
         """Count the replicas by which the stock Trainer would multiply its batch."""

@@ -1,5 +1,6 @@
-"""Seeing a model's inputs and outputs, without leaving a trace in its copies."""
+"""Seeing a module's inputs and outputs, without leaving a trace in its copies."""
 
+import weakref
 from typing import Any, Protocol
 
 import torch
@@ -8,33 +9,36 @@ from abreast import _torch
 
 
 class CallWatcher(Protocol):
-    def begin_forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None: ...
-
-    def end_forward(self, output: object) -> None:
-        """Hear of a forward's output, which is None if it raised."""
+    def call(self, watched: "WatchedCall", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stand in for a module's call, which `watched.run` carries out."""
 
 
 class WatchedCall:
     """Wraps a module's `__call__`. Unlike a hook, it is not copied, pickled, scripted or traced with it."""
 
     def __init__(self, module: torch.nn.Module, watcher: CallWatcher) -> None:
-        self._module = module
+        self._module = weakref.ref(module)  # so that dropping the module frees it at once
         self._watcher = watcher
         self.replaced = _torch.replace_call(module, self)
-        if isinstance(self.replaced, WatchedCall):  # of an earlier run
+        if isinstance(self.replaced, WatchedCall):  # of an earlier watcher
             self.replaced = self.replaced.replaced
 
+    @property
+    def module(self) -> torch.nn.Module:
+        return self._module()  # type: ignore[return-value]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.replaced or _torch.plain_call(self._module)
-        if torch.compiler.is_compiling():
-            return call(*args, **kwargs)
-        output = None
-        self._watcher.begin_forward(args, kwargs)
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            self._watcher.end_forward(output)
-        return output
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self.run(args, kwargs)
+        return self._watcher.call(self, args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (self.replaced or _torch.plain_call(self.module))(*args, **kwargs)
 
     def remove(self) -> None:
-        _torch.restore_call(self._module, self, self.replaced)
+        if (module := self._module()) is not None:
+            _torch.restore_call(module, self, self.replaced)
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    return isinstance(_torch.replaced_call(module), WatchedCall)

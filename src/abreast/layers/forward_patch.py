@@ -8,11 +8,6 @@ from typing import Any
 import torch
 
 
-def reduce_forward(module: torch.nn.Module, replaced: Callable[..., Any] | None) -> tuple[Any, ...]:
-    """Make the `__reduce__` value that rebuilds a module's forward as it is without our patch."""
-    return functools.partial, (type(module).forward, module) if replaced is None else (replaced,)
-
-
 class ForwardPatch(abc.ABC):
     """Stands in for one module's `forward`. A copy or a pickle of the module is plain again."""
 
@@ -28,7 +23,11 @@ class ForwardPatch(abc.ABC):
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_forward(self.module, self.replaced)
+        """Rebuild the module's forward as it is without the patch."""
+        module = self.module
+        return functools.partial, (type(module).forward, module) if self.replaced is None else (
+            self.replaced,
+        )
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:

@@ -38,7 +38,8 @@ class ModelLayers:
         self._forwards = forwards
         self._autocast_dtype = DTYPES.get(precision or "")
         self._sync_batch_norm = sync_batch_norm
-        self._local_buffers = Buffers(group)  # those that each worker computes from its own data
+        self.unsynced_buffers = Buffers(group)  # those that a worker may compute from its own data
+        self._local_norms = Buffers(group)
         self._statistics = StatisticsExchange(group, forwards, backward)
         self._batch_norms: dict[int, torch.nn.Module] = {}  # by id, since modules may compare equal
         self._autocast_models: set[int] = set()
@@ -57,8 +58,10 @@ class ModelLayers:
             self.all_buffers.add(module)
             if self._sync_batch_norm and isinstance(module, _torch.BatchNorm):
                 self._add_batch_norm(module, name or type(module).__name__)
+            elif isinstance(module, _torch.BatchNorm):
+                self._local_norms.add(module)
             else:
-                self._local_buffers.add(module)
+                self.unsynced_buffers.add(module)
         if self._autocast_dtype is not None and id(model) not in self._autocast_models:
             self._autocast_models.add(id(model))
             self._patches.append(AutocastForward(model, self._group.device, self._autocast_dtype))
@@ -72,9 +75,12 @@ class ModelLayers:
             self._watched.add(id(model))
             self._patches.append(WatchedCall(model, self._forwards))
 
-    def align_buffers(self, source: int | torch.Tensor) -> None:
+    def align_buffers(self, source: int | torch.Tensor, includes_others: bool) -> None:
+        """Give all workers one worker's local BatchNorm statistics, and perhaps its other buffers."""
         if not self._statistics.is_local:  # chunks align theirs when their loop is over
-            self._local_buffers.broadcast(source)
+            self._local_norms.broadcast(source)
+            if includes_others:
+                self.unsynced_buffers.broadcast(source)
 
     def begin_chunks(self) -> ChunkBuffers:
         self._statistics.is_local = True

@@ -1,11 +1,10 @@
 """The batches that a loop may be working on, judging only by the order in which it has done things."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from abreast.data.passes import Pass
-from abreast.loss.batch_lookup import YieldedBatch
+from abreast.loss.batches import YieldedBatch
 
 _MAX_READ_AHEAD = 64
 
@@ -18,8 +17,6 @@ class _Recent:
     ahead: int = 0  # how many the loop may have read beyond the one that it works on
     unused: int = 0  # those that came in a row before the newest, with no use in between
     was_turn_used: bool = False  # whether any earlier micro-batch of the newest turn has been
-    saw_other_data: bool = False  # whether the newest turn has evaluated what may not be its batch
-    saw_lookalike: bool = False  # likewise data of its length, since the last backward
 
     def candidates(self) -> list[YieldedBatch]:
         return [self.batches[-1]] if not self.ahead else list(self.batches)[-1 - self.ahead :]
@@ -37,9 +34,6 @@ class OutstandingBatches:
         self._recent: dict[Pass, _Recent] = {}  # of running and of current passes
         self._current: dict[Pass, _Recent] = {}
         self._stale: set[Pass] = set()  # current ones that have yielded nothing since the last update
-        self.unused_pass: list[
-            YieldedBatch
-        ] = []  # the end of the latest pass that was read whole with no use
 
     def batches(self) -> list[YieldedBatch]:
         found = self._all_batches()
@@ -66,7 +60,7 @@ class OutstandingBatches:
                 if yielded.info.micro_batch is None:
                     yielded.is_unopened, yielded.used = False, recent.was_turn_used
             else:
-                recent.was_turn_used = recent.saw_other_data = recent.saw_lookalike = False
+                recent.was_turn_used = False
                 recent.unused = 0 if previous.used else recent.unused + 1
                 recent.ahead = min(max(recent.ahead, recent.unused), _MAX_READ_AHEAD)
                 if previous.origin.trained_on is not None and previous.used:
@@ -86,26 +80,6 @@ class OutstandingBatches:
                 if places:
                     recent.ahead = max(places) if own.active or min(places) else 0
 
-    def record_evaluation(self, is_own: Callable[[YieldedBatch], bool | None]) -> None:
-        """Note data that has been evaluated.
-
-        `is_own` says whether that was a pass's newest batch, or None if only its length speaks for that.
-        """
-        for recent in self._recent.values():
-            verdict = is_own(recent.batches[-1])
-            recent.saw_other_data |= verdict is False
-            recent.saw_lookalike |= verdict is None
-
-    def record_backward(self) -> None:
-        """Forget evaluated data of a batch's length, which was a teacher's or a generator's input."""
-        for recent in self._recent.values():
-            recent.saw_lookalike = False
-
-    def saw_other_data(self, yielded: YieldedBatch) -> bool:
-        """Say whether the newest turn of this batch's pass has evaluated other data."""
-        recent = self._recent.get(yielded.origin)
-        return recent is not None and (recent.saw_other_data or recent.saw_lookalike)
-
     def record_update(self) -> None:
         self._stale = set(self._current)
         for own, recent in list(self._current.items()):
@@ -119,12 +93,8 @@ class OutstandingBatches:
         if recent is None:
             return
         was_used = any(yielded.used for yielded in recent.batches)
-        if ended.num_turns > 1 and not was_used:
-            self.unused_pass = list(recent.batches)
         # `batch = next(iter(loader))` ends its pass at once, and then uses the batch.
         is_look = ended.num_turns == 1 and not was_used
-        if not ended.trained:
-            self.record_evaluation(lambda yielded: yielded.origin is ended)
         if not (is_look or (was_used and recent.ahead)):
             self._current.pop(ended, None)
         if ended not in self._current:
@@ -133,7 +103,7 @@ class OutstandingBatches:
             self._stale.add(ended)
 
     def clear(self) -> None:
-        self._recent, self._current, self._stale, self.unused_pass = {}, {}, set(), []
+        self._recent, self._current, self._stale = {}, {}, set()
 
     def _take_over(self, new: Pass) -> _Recent:
         """Start a new pass's record, with the batches that the loop has read ahead in the one before."""

@@ -1,6 +1,7 @@
 """From a loss and its weight to a backward pass that counts for just that much."""
 
 import math
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
@@ -8,49 +9,68 @@ import torch
 from abreast import _torch
 from abreast._util.scalars import Scalar, Unread, as_scalar, is_known_to_be
 from abreast.comm import Call, Op, WorkerGroup
-from abreast.data.batch_info import BatchInfo
 from abreast.errors import AbreastError
 from abreast.loss import claims
-from abreast.loss.attribution import Attribution
-from abreast.loss.claims import Claim, Topic
-from abreast.loss.reading import LossReading, comes_from_gather, read_loss
+from abreast.loss.batches import Origin
+from abreast.loss.watch.forms import form_of
+from abreast.loss.watch.marks import Common, Mark
+from abreast.loss.watch.program import Program
+from abreast.loss.watch.terms import Formula, Kind, Leaf, Term
 from abreast.parallel.sequence import groups
+from abreast.parallel.strategy import Objection
 
 Weight = torch.Tensor | SupportsFloat
-
-_NO_READING = LossReading()
 
 
 class Weighing(NamedTuple):
     """How much one loss counts."""
 
     weight: Scalar
-    own: Scalar | None  # what was given, or read from the loss; a filler has this too
-    summed: bool
-    claims: frozenset[Claim]
-    constant: float = 1.0  # by which a cross-entropy was multiplied to give the loss
+    own: Scalar | None = None  # what was given, or read from the loss; a filler has this too
+    summed: bool = False
+    claims: frozenset[Hashable] = frozenset()
+    conditions: Sequence[tuple[torch.Tensor, str]] = ()  # each with the error for when it is false
+    is_given: bool = False  # whether the script has said what the loss is
     # Only with values on the device:
     drops: torch.Tensor | None = None  # whether the weight is 0, if the gradients may be NaN then
     unchecked: torch.Tensor | None = None  # the weight as it was given; one that is not valid counts as 0
-    counts: torch.Tensor | None = None  # of cross-entropies among other terms, for each unit of weight
+    # Only for a formula whose sums get their gradients one by one:
+    factor: float | None = None  # as in `BackwardPlan`, and so is the divisor
+    divisor: Scalar | None = None
+    seeds: Sequence[tuple[Leaf, torch.Tensor]] = ()
+
+    def claiming(self, more: Collection[Hashable]) -> "Weighing":
+        return self._replace(claims=self.claims.union(more)) if more else self
+
+
+_NO_DOUBT = {summed: frozenset((claim,)) for summed, claim in claims.IS_SUMMED.items()}
 
 
 def weigh(
-    loss: torch.Tensor | None,
-    attribution: Attribution,
+    mark: Mark | None,
+    origin: Origin,
     given: Weight | None,
     summed: bool = False,
     unread: Unread | None = None,
+    call: str = "backward",
 ) -> Weighing:
-    """Weigh a loss by the given weight, or else by its own targets, or else by its batch.
+    """Weigh a value by the given weight, or else by the items that it is a mean over, or else by its batch.
 
-    A filler weighs nothing. `loss` is None where its graph is out of reach.
+    A filler weighs nothing.
     """
-    info, reading = attribution.info, _NO_READING
     own, unchecked = (None, None) if given is None else _take(given, None if summed else unread)
-    if own is None and not summed and loss is not None:
-        reading = read_loss(loss, None if info is None else info.length, unread)
-        own, summed = reading.targets, reading.is_sum
+    is_flat, is_given = False, given is not None or summed
+    if own is None and not summed and isinstance(mark, Term):
+        form = form_of(mark)
+        summed, is_flat = (
+            form.kind is Kind.SUM and call == "backward" and _adds_up(mark),
+            form.is_flat_when_empty,
+        )
+        if getattr(mark, "is_zero", False):
+            own = 0.0
+        elif form.kind is Kind.MEAN:
+            own = form.weight(origin)
+            own = as_scalar(own, unread) if isinstance(own, torch.Tensor) else float(own)
     if summed:
         if own not in (None, 0, 1):
             raise ValueError(
@@ -58,23 +78,25 @@ def weigh(
             )
         own = 1.0 if own is None else own
 
-    weight = _weight_of(info, own)
-    counts = not is_known_to_be(weight, 0)
-    if counts and len(attribution.candidates) < 2 and not attribution.by_length_alone:
-        stated = claims.WITHOUT_DOUBT[summed]
-    else:
-        # Only the proportions matter, and a weight of the loss's own is the same for all but fillers.
-        weights = [
-            float(_weight_of(yielded.info, None if own is None else 1.0))
-            for yielded in attribution.candidates
-        ]
-        stated = frozenset() if is_known_to_be(own, 0) else claims.about_batch(attribution, weights)
-        if counts:
-            stated |= {Claim(Topic.SUMMED, summed)}
-    if counts and reading is not _NO_READING:
-        stated = claims.about_terms(stated, reading, weight, None if info is None else info.length)
-    weighing = Weighing(weight, own, summed, stated, reading.constant, unchecked=unchecked)
-    return _add_device_checks(weighing, reading) if counts and unread is not None else weighing
+    weight = 0.0 if origin.is_filler else origin.rows if own is None else own
+    stated: frozenset[Hashable] = frozenset() if is_known_to_be(weight, 0) else _NO_DOUBT[summed]
+    if origin.has_filler and origin.has_real and not is_known_to_be(own, 0):
+        stated |= {Objection(claims.unknown_batch(call))}
+    drops = weight == 0 if isinstance(weight, torch.Tensor) and not is_flat else None
+    return Weighing(weight, own, summed, stated, (), is_given, drops, unchecked)
+
+
+def _adds_up(term: Term) -> bool:
+    """Say whether a sum is added over workers. Where each has batches of its own, only torch's losses are."""
+    if any(batch.origin.source.plan.split == "samples" for batch in term.origin.batches):
+        return True
+    program = Program(term)
+    # With no loader, lengths and masks have no marks, so whatever makes the sum smaller may be its count.
+    is_divided = any(isinstance(node, Formula) and node.name == "div" for node in program.nodes) or any(
+        number.role == "mul" and 0 < abs(number.value) < 1 for number in program.numbers.values()
+    )
+    is_declared = all(leaf.is_declared for leaf in program.leaves.values())
+    return is_declared and (bool(term.origin.batches) or not is_divided)
 
 
 def _take(given: Weight, unread: Unread | None) -> tuple[Scalar, torch.Tensor | None]:
@@ -84,23 +106,6 @@ def _take(given: Weight, unread: Unread | None) -> tuple[Scalar, torch.Tensor | 
         if isinstance(scalar, torch.Tensor):
             return scalar.nan_to_num(0, 0, 0).clamp_(min=0), scalar
     return as_number(given), None
-
-
-def _add_device_checks(weighing: Weighing, reading: LossReading) -> Weighing:
-    weight = weighing.weight
-    if isinstance(weight, torch.Tensor) and not reading.is_flat_without_targets:
-        return weighing._replace(drops=weight == 0)
-    if counts := [count for count in reading.counts if isinstance(count, torch.Tensor)]:
-        return weighing._replace(counts=torch.stack(counts) / weight)
-    return weighing
-
-
-def _weight_of(info: BatchInfo | None, own: Scalar | None) -> Scalar:
-    if info is not None and info.is_filler:
-        return 0.0
-    if own is not None:
-        return own
-    return 1.0 if info is None else float(info.rows)
 
 
 def as_number(weight: Weight) -> float:
@@ -128,11 +133,11 @@ def check_has_gradient(loss: torch.Tensor, weight: Scalar) -> None:
         raise ValueError("the loss has no gradient; compute it outside no_grad, or skip it with weight=0")
 
 
-def check_is_counted_once(loss: torch.Tensor, weighing: Weighing) -> None:
-    if weighing.summed and comes_from_gather(loss.grad_fn):
+def check_is_counted_once(mark: Mark | None, summed: bool) -> None:
+    if summed and mark is Common.GATHERED:
         raise AbreastError(
-            "the loss is a sum over rows that were gathered, so each worker would add the whole of it; take "
-            "their mean, and multiply that by their number"
+            "the loss is a sum over rows that were gathered, so each worker would add the whole of it; leave "
+            'reduction="sum" out'
         )
 
 
@@ -152,14 +157,20 @@ def choose_factor(weight: Scalar, sequence: WorkerGroup, relays: bool) -> tuple[
     return factor, weight / factor if factor else 1.0
 
 
-def run_autograd(loss: torch.Tensor, root_gradient: float, retain_graph: bool) -> None:
+def run_autograd(loss: torch.Tensor, weighing: Weighing, root_gradient: float, retain_graph: bool) -> None:
     """Run `(loss * root_gradient).backward()`. With 0, every node still runs, for the others' sake."""
     if not loss.requires_grad:
         return
-    if root_gradient:
-        _torch.backward(loss, root_gradient, retain_graph)
-    else:
+    if not root_gradient:
         _NoGradient.apply(loss).backward(retain_graph=retain_graph)
+        return
+    for leaf, seed in weighing.seeds:
+        leaf.seed = (seed if root_gradient == 1 else seed * root_gradient).to(leaf.value.dtype)
+    try:
+        _torch.backward(loss, root_gradient, retain_graph)
+    finally:
+        for leaf, _ in weighing.seeds:
+            leaf.seed = None
 
 
 class _NoGradient(torch.autograd.Function):

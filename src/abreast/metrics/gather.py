@@ -16,6 +16,10 @@ from abreast.data.passes import Pass
 from abreast.errors import AbreastError, MismatchError
 
 _ARRAYS = (torch.Tensor, np.ndarray)
+_UNKNOWN_BATCH = (
+    "gather got a value that may come from several batches, whose shares differ, so the result would depend "
+    "on which; pass batch=, with the batch as the loader yielded it"
+)
 
 
 class Rows(NamedTuple):
@@ -65,30 +69,30 @@ def gather(
     value: object,
     topology: Topology,
     readings: Readings,
-    if_unknown: str,
+    objection: str | None,
     way_back: BackwardChannel | None,
     pad_value: float | None,
-) -> tuple[Any, Hashable]:
-    """Join all workers' values, and return the result with the name of the reading that it went by."""
+) -> Any:
+    """Join all workers' values. If any worker has an `objection`, all raise it."""
     group, call = topology.workers, Call(Op.GATHER, "" if way_back is None else "grad=True")
-    own = (value, readings) if topology.speaks_for_share else None
+    own = (value, readings, objection) if topology.speaks_for_share else None
     everyone = [other for other in all_gather_values(group, call, own, way_back) if other is not None]
-    values = [other for other, _ in everyone]
-    name, rows = _choose_reading(values, [other for _, other in everyone], if_unknown)
+    values, all_readings, objections = map(list, zip(*everyone, strict=True))
+    if objection := next(filter(None, objections), None):
+        raise AbreastError(objection)
+    rows = _choose_reading(values, all_readings)
     parts = [_Part(other, None) for other in values]
     if rows is not None:
         parts = [_Part(other, *own_rows) for other, own_rows in zip(values, rows, strict=True)]
     result = _merge(parts, pad_value)
-    return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result), name
+    return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result)
 
 
 def has_rows(value: object) -> bool:
     return bool(_lengths(value))
 
 
-def _choose_reading(
-    values: list[object], readings: list[Readings], if_unknown: str
-) -> tuple[Hashable, list[Rows] | None]:
+def _choose_reading(values: list[object], readings: list[Readings]) -> list[Rows] | None:
     """Choose the likeliest reading that all workers think possible and that fits the values' lengths."""
     possible = [{name: rows for tier in own for name, rows in tier.items()} for own in readings]
     rank_of = {name: number for number, tier in reversed(list(enumerate(readings[0]))) for name in tier}
@@ -97,8 +101,8 @@ def _choose_reading(
     }
     if not common:
         if all(any(own[0]) for own in readings):
-            raise AbreastError(if_unknown)
-        return None, None
+            raise AbreastError(_UNKNOWN_BATCH)
+        return None
     lengths = [_lengths(value) for value in values]
     fits = {name: _fit(lengths, rows) for name, rows in common.items()}
     for name, rows in common.items():
@@ -106,13 +110,13 @@ def _choose_reading(
             fits[name] = 0  # any length is a multiple of some small batch's
     scores = {name: (-fits[name], rank_of[name]) for name in common}
     if not max(fits.values()) and min(rank_of[name] for name in common) > 0 and not any(readings[0][0]):
-        return None, None
+        return None
     best = [name for name in common if scores[name] == min(scores.values())]
     if not max(fits.values()) and all(common[name][0].is_pass for name in best):
         best = best[-1:]  # whichever it is, its rows cannot be told apart
     if len({_effect(common[name]) for name in best}) > 1:
-        raise AbreastError(if_unknown)
-    return best[-1], common[best[-1]]
+        raise AbreastError(_UNKNOWN_BATCH)
+    return common[best[-1]]
 
 
 def _lengths(value: object) -> set[int]:
@@ -161,9 +165,9 @@ def weighted_mean(like: Any, parts: list[tuple[Any, float]], device: torch.devic
     return result  # of numbers and counts: in float64, which not every device has
 
 
-def check_same_shape(shapes: list[tuple[int, ...]]) -> None:
+def check_same_shape(shapes: list[tuple[int, ...]], call: str = "mean") -> None:
     if len(set(shapes)) > 1:
-        raise MismatchError(f"mean got the shapes {shapes}; they must be equal")
+        raise MismatchError(f"{call} got the shapes {shapes}; they must be equal")
 
 
 def as_tensor(value: Any) -> torch.Tensor:

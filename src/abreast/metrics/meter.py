@@ -1,6 +1,7 @@
 """A running mean over batches."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -24,11 +25,14 @@ class Meter:
         self._shape: tuple[int, ...] | None = None
         self._total: torch.Tensor | None = None
         self._weight: Scalar = 0.0
-        self._claims: set[claims.Claim] = set()
+        self._claims: set[Hashable] = set()
 
     def add(self, value: Any, weight: Weight | None = None, *, batch: object = None) -> None:
         """Add a value that is a mean over `weight` items, as in `Run.mean`. It does not communicate."""
-        _, weighing = self._metrics.weigh(value, weight, batch, self._unread)
+        with self._metrics.watch.paused():
+            self._add(value, self._metrics.weigh(value, weight, batch, "meter.add", self._unread))
+
+    def _add(self, value: Any, weighing: Weighing) -> None:
         self._claims.update(weighing.claims)
         if is_known_to_be(weighing.weight, 0):
             return
@@ -43,6 +47,10 @@ class Meter:
 
     def compute(self) -> torch.Tensor:
         """Return the mean over all workers in float64, or NaN if nothing was added. Every worker calls it."""
+        with self._metrics.watch.paused():
+            return self._compute()
+
+    def _compute(self) -> torch.Tensor:
         (mean, weight), workers = self._own_mean(), self._metrics.workers
         everyone = workers.all_gather_object(Call(Op.MEAN, "of a meter"), (mean, weight, self._claims))
         claims.check({claim for _, _, stated in everyone.values() for claim in stated}, "meter.add")

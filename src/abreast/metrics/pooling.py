@@ -1,17 +1,10 @@
-"""`mean` and `gather`: values that were computed from a batch, put together over the workers.
+"""`mean`, `sum` and `gather`: values that were computed from a batch, put together over the workers."""
 
-Note [Kept values]: under `torch.compile(mode="reduce-overhead")`, the next step overwrites or frees a model's
-outputs. So a loss or a weight on a device is copied if it is to be read later.
-"""
-
-import itertools
 import math
-import operator
 import zlib
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,101 +12,132 @@ import torch
 from abreast._util.nested import map_tensors, tensors_in
 from abreast._util.scalars import Scalar, Unread, is_known_to_be
 from abreast.comm import Call, Op
-from abreast.comm.device_gather import BackwardChannel
+from abreast.comm.device_gather import BackwardChannel, all_gather_values
 from abreast.comm.topology import Topology
 from abreast.data.passes import Pass
 from abreast.errors import AbreastError
 from abreast.loss import claims, weights
 from abreast.loss.attribution import Attribution, BatchAttributor
-from abreast.loss.batch_lookup import YieldedBatch
+from abreast.loss.batches import Origin, YieldedBatch
+from abreast.loss.exchange import Exchange, Place
+from abreast.loss.parts import Part
+from abreast.loss.results import Results
 from abreast.loss.running_loops import RunningLoops
+from abreast.loss.watch import formulas, marks
+from abreast.loss.watch.forms import form_of
+from abreast.loss.watch.loop import LoopWatch
+from abreast.loss.watch.marks import Common, Mark
+from abreast.loss.watch.terms import Term
 from abreast.loss.weights import Weighing, Weight
 from abreast.metrics import exact_mean
 from abreast.metrics import gather as gathering
 from abreast.metrics.device_mean import device_mean, wide_dtype
-from abreast.metrics.filler_check import FillerCheck
 from abreast.metrics.gather import Rows
+from abreast.parallel.strategy import Objection
 
-
-class _Loss(NamedTuple):
-    """A loss that has had its backward pass."""
-
-    value: torch.Tensor
-    storage: torch.UntypedStorage  # with the offset, it identifies the original, which may be dead
-    offset: int
-    attribution: Attribution
-    weighing: Weighing
+_IS_FORMULA = "is no mean or sum"  # so that its sums are pooled, as a loss's are
+_ANYWHERE = Place(0, 0, None, None)
 
 
 class Metrics:
-    """Finds the batch and the weight of a value, and pools it over the workers' real samples."""
+    """Finds the batch and the weight of a value, and pools it over the workers' real samples.
+
+    The watch must be paused in all its methods.
+    """
 
     def __init__(
         self,
         topology: Topology,
+        watch: LoopWatch,
         batches: BatchAttributor,
         loops: RunningLoops,
-        fillers: FillerCheck,
+        results: Results,
         backward_factor: Callable[[], Scalar],
         is_exact: bool,
     ) -> None:
         self.is_exact = is_exact  # whether means are taken without rounding
         self.workers = topology.workers
+        self.watch = watch
+        self.exchange = Exchange(topology)
         self._topology = topology
         self._batches = batches
         self._loops = loops
-        self._fillers = fillers
+        self._results = results
         self._backward_factor = backward_factor
         self._way_back: BackwardChannel | None = None
-        self._losses: deque[_Loss] = deque(maxlen=4)  # the latest
-
-    def record_backward(self, loss: torch.Tensor, attribution: Attribution, weighing: Weighing) -> None:
-        """Remember a loss's batch and weight, for a `mean` that comes after its graph is freed."""
-        value = loss.detach() if loss.is_cpu else loss.detach().clone()  # see Note [Kept values]
-        if weighing.unchecked is not None:
-            weighing = weighing._replace(unchecked=weighing.unchecked.clone())
-        place = (loss.untyped_storage(), int(loss.storage_offset()))
-        self._losses.append(_Loss(value, *place, attribution, weighing))
 
     def weigh(
-        self,
-        value: Any,
-        weight: Weight | None,
-        batch: object,
-        unread: Unread | None = None,
-        count: float | None = None,
-    ) -> tuple[Attribution, Weighing]:
-        """Find a value's batch and weight. Without `unread`, it may wait for the device.
+        self, value: Any, weight: Weight | None, batch: object, call: str, unread: Unread | None = None
+    ) -> Weighing:
+        """Find a value's weight. Without `unread`, it may wait for the device."""
+        mark = self.watch.mark_of(value, call)
+        origin, ended = self._attribute(value, [mark], batch)
+        if weight is None and (
+            ended or (origin.is_joined and origin.is_known and not isinstance(mark, marks.Rows))
+        ):
+            passes = ended or [yielded.origin for yielded in origin.batches if not yielded.origin.active]
+            weight = passes[-1].row_counts.num_real if passes else None  # it was added up over a whole pass
+        weighing = weights.weigh(mark, origin, weight, unread=unread, call=call)
+        stated = {claim for claim in weighing.claims if isinstance(claim, Objection)} | self._doubts(
+            value, mark, origin, ended, batch, call
+        )
+        return weighing._replace(claims=frozenset(stated))
 
-        A `count` that is none of the batch's speaks for other data.
-        """
-        loss = self._find_loss(value, unread) if batch is None else None
-        if loss is not None and weight is None and not loss.weighing.summed:
-            attribution, weighing = loss.attribution, loss.weighing
-        else:
-            attribution = self._attribute(value, batch, unread)
-            is_scalar = isinstance(value, torch.Tensor) and value.numel() == 1
-            graph = value if is_scalar and loss is None else None
-            weighing = weights.weigh(graph, attribution, weight, unread=unread)
-            if weighing.summed:
-                weighing = weights.weigh(None, attribution, weight, unread=unread)
-            if batch is None and weighing.own is None and _is_unread(value, unread):
-                weighing = weighing._replace(weight=self._weight_if_unscaled_loss(value, weighing.weight))
-        self._record(attribution)
-        stated = frozenset(claim for claim in weighing.claims if claim.topic is claims.Topic.BATCH)
-        if batch is None and loss is None and not attribution.known:
-            stated |= self._claims_about_filler(value, count, attribution, weighing, unread)
-        return attribution, weighing._replace(claims=stated)
+    def sum(self, value: Any, batch: object) -> torch.Tensor:
+        """Add a value up over the workers. Tensors stay on the device, and keep their graph."""
+        scene, mark = self.watch.scene, self.watch.mark_of(value, "sum")
+        origin, ended = self._attribute(value, [mark], batch)
+        own = (
+            value
+            if isinstance(value, torch.Tensor)
+            else gathering.as_tensor(value).to(self.workers.device, non_blocking=True)
+        )
+        if isinstance(mark, Term) and mark.is_global:
+            return own.detach().clone()
+        stated, counts = self._doubts(value, mark, origin, ended, batch, "sum"), not origin.is_filler
+        if isinstance(mark, marks.Rows) and mark.axis is not None and mark.origin.is_known:
+            real = [
+                yielded.info.num_real
+                for yielded in origin.batches
+                if own.shape[mark.axis] == yielded.info.length
+            ]
+            own = own.narrow(mark.axis, 0, min(real, default=own.shape[mark.axis])).sum(mark.axis)
+        if (
+            isinstance(value, torch.Tensor)
+            and origin.has_filler
+            and batch is None
+            and getattr(mark, "real", None) is not None
+        ):
+            own, counts = formulas.real_part(own, mark), True  # type: ignore[assignment]
+        elif origin.has_filler and origin.has_real:
+            stated.add(Objection(claims.unknown_batch("sum")))
+
+        obstacle = (
+            self._obstacle_to_coupling("sum") if own.requires_grad and torch.is_grad_enabled() else None
+        )
+        channel = (
+            self._channel() if torch.is_grad_enabled() and self._obstacle_to_coupling("sum") is None else None
+        )
+        message = (own, counts and self._topology.speaks_for_share, stated)
+        everyone = all_gather_values(self.workers, Call(Op.SUM), message, channel)
+        claims.check({claim for *_, others in everyone for claim in others}, "sum")
+        terms = [other.to(own.device) for other, is_counted, _ in everyone if is_counted] or [
+            torch.zeros_like(own)
+        ]
+        gathering.check_same_shape([tuple(term.shape) for term in terms], "sum")
+        total = torch.stack(terms).sum(0)
+        if own.requires_grad and channel is not None and not total.requires_grad:
+            total = total + 0 * own
+        is_cut = obstacle is not None and self.workers.size > 1
+        scene.marks.set(
+            total, scene.mixed(f"needs a gradient where {obstacle}", origin) if is_cut else Common.GATHERED
+        )
+        return total
 
     def mean(self, value: Any, weight: Weight | None, batch: object) -> torch.Tensor:
         """Average a value over the workers. For a value on the device, the host does not wait."""
-        # A tensor, such as mask.sum(), may count any subset of the batch.
-        count = None if weight is None or isinstance(weight, torch.Tensor) else weights.as_number(weight)
         unread = self._unread_for(value)
-        _, weighing = self.weigh(value, weight, batch, unread, count)
-        if unread is not None and any(claim.topic is claims.Topic.FILLER for claim in weighing.claims):
-            _, weighing = self.weigh(value, weight, batch, count=count)  # only the value can settle that
-        self._fillers.warn_of_ended()
+        weighing = self.weigh(value, weight, batch, "mean", unread)
         if unread is None or is_known_to_be(weighing.weight, 0):
             own: tuple[Any, float | None] = (
                 gathering.to_plain(value) if weighing.weight else math.nan,
@@ -121,14 +145,31 @@ class Metrics:
             )
         else:
             own = (value.shape, None)
-        everyone = self.workers.all_gather_object(Call(Op.MEAN), (own, weighing.claims)).values()
-        claims.check({claim for _, stated in everyone for claim in stated}, "mean")
+        part = self._as_part(value) if weight is None and batch is None else None
+        is_formula = part is not None and isinstance(part.root, Term) and not form_of(part.root).is_exact
+        message = (own, weighing.claims | {_IS_FORMULA} if is_formula else weighing.claims)
+        everyone = self.workers.all_gather_object(Call(Op.MEAN), message).values()
+        claims.check(stated := {claim for _, others in everyone for claim in others}, "mean")
+        if _IS_FORMULA in stated and (pooled := self.exchange.pool([], part, part is None, _ANYWHERE)):
+            result: torch.Tensor = pooled.values[-1].detach().reshape(value.shape).to(value, copy=True)
+            return result
         parts = [part for part, _ in everyone]
         if all(other is not None for _, other in parts):
             return self.weighted_mean(value, parts)
         shapes = [tuple(np.shape(part) if other else part) for part, other in parts if other != 0]
         gathering.check_same_shape(shapes)
         return device_mean(self.workers, value, weighing, shapes[0])
+
+    def _as_part(self, value: Any) -> Part | None:
+        """Return a value as a part of the global batch's, if it is a term of one share."""
+        scene = self.watch.scene
+        term = (
+            scene.marks.get(value) if isinstance(value, torch.Tensor) and value.is_floating_point() else None
+        )
+        if not isinstance(term, Term) or term.is_global or term.is_own or self._obstacle_to_coupling("mean"):
+            return None
+        is_of_share = term.origin.is_piece and term.origin.is_known and not term.origin.is_joined
+        return Part(term, term.origin, scene.counts) if is_of_share and not scene.per_worker else None
 
     def _unread_for(self, value: Any) -> Unread | None:
         """Say whether a value's mean stays on the device. Joined workers would miss the collective."""
@@ -147,137 +188,106 @@ class Metrics:
 
     def check_may_couple(self, call: str) -> None:
         """Raise if gradients cannot go from one worker's loss to another's samples here."""
+        if obstacle := self._obstacle_to_coupling(call):
+            raise AbreastError(obstacle)
+
+    def _obstacle_to_coupling(self, call: str) -> str | None:
         if self._topology.sequence.size > 1:
-            raise AbreastError(f"{call} does not go with sequence_parallel; leave that at 1")
+            return f"{call} does not go with sequence_parallel; leave that at 1"
         if self._topology.tensor_axis.size > 1:
-            raise AbreastError(f"{call} does not go with tensor_parallel; use shard_parameters in its place")
+            return f"{call} does not go with tensor_parallel; use shard_parameters in its place"
         if self.workers.inside_join:
-            raise AbreastError(f'{call} does not go with join(); use tail="exact", which needs none')
+            return f'{call} does not go with join(); use tail="exact", which needs none'
         if self._loops.is_inside_micro_batches:
-            raise AbreastError(
+            return (
                 f"{call} was called inside a loop over micro-batches, where it would see only one of each "
                 "worker's; in place of that loop, call run.backward_coupled(step, encode, loss_fn)"
             )
+        return None
+
+    def _channel(self) -> BackwardChannel:
+        if self._way_back is None:
+            self._way_back = BackwardChannel(self.workers.open_side_transport(), self._backward_factor)
+        return self._way_back
 
     def gather(self, value: object, batch: object, grad: bool, pad_value: float | None) -> Any:
         if pad_value is not None and not isinstance(pad_value, Real):
             raise ValueError(f"pad_value={pad_value!r} is not valid; give a number, or leave it out")
         if grad:
             self.check_may_couple("gather(grad=True)")
-            if self._way_back is None:
-                self._way_back = BackwardChannel(self.workers.open_side_transport(), self._backward_factor)
-            return self._gather(value, batch, pad_value, self._way_back)
-        result = self._gather(value, batch, pad_value, None)
-        has_graph = any(tensor.requires_grad for tensor in tensors_in(value))
-        return map_tensors(torch.Tensor.detach, result) if has_graph else result
+        result = self._gather(value, batch, pad_value, self._channel() if grad else None)
+        if not grad and any(tensor.requires_grad for tensor in tensors_in(value)):
+            result = map_tensors(torch.Tensor.detach, result)
+        for tensor in tensors_in(result):
+            self.watch.scene.marks.set(tensor, Common.GATHERED)
+        return result
 
     def _gather(
         self, value: object, batch: object, pad_value: float | None, way_back: BackwardChannel | None
     ) -> Any:
-        attribution, finished = self._attribute(value, batch), self._loops.finished
-        readings = [_readings_of(attribution.candidates)]
-        passes: dict[Any, Pass] = {}
-        if batch is None and not any(yielded.origin.active for yielded in attribution.known):
-            readings.append(_readings_of(self._batches.recent()))
-            if finished:
-                earlier = [other for other in finished[:-1] if not self._fillers.was_pooled(other)]
-                passes = {
-                    (own.source.number, own.number, turns): own
-                    for own in (*earlier, finished[-1])
-                    for turns in _turns_used(own)
-                }
-                comes_first = not attribution.candidates or (
-                    self._loops.just_finished and not attribution.known
+        tensors = tensors_in(value)
+        known = [self.watch.mark_of(tensor, "gather") for tensor in tensors]
+        origin, ended = self._attribute(value, known, batch)
+        objection = None
+        if not gathering.has_rows(value) and batch is None:  # it was added up by hand
+            objection = self._results.find_counted_filler("gather", ended)
+            if origin.has_filler and origin.is_joined and origin.is_known:
+                parts = dict(zip(map(id, tensors), map(formulas.real_part, tensors, known), strict=True))
+                objection = (
+                    claims.unknown_batch("gather") if any(part is None for part in parts.values()) else None
                 )
-                whole = {name: Rows.of_pass(own, name[-1]) for name, own in passes.items()}
-                readings.insert(0 if comes_first else 1, whole)
-        result, chosen = gathering.gather(
-            value, self._topology, readings, claims.unknown_batch("gather"), way_back, pad_value
-        )
-        self._record(attribution)
-        if not gathering.has_rows(value):  # it was added up by hand
-            self._fillers.warn_of_ended()
-        elif chosen in passes:
-            self._fillers.mark_pooled(passes[chosen])
-        return result
+                value = value if objection else map_tensors(lambda tensor: parts[id(tensor)], value)
+        readings = self._readings(origin, is_given=batch is not None)
+        return gathering.gather(value, self._topology, readings, objection, way_back, pad_value)
 
-    def _attribute(self, value: object, batch: object, unread: Unread | None = None) -> Attribution:
-        if batch is not None:
-            return self._batches.given(batch)
-        loss = self._find_loss(value, unread)
-        return self._batches.of_value(value) if loss is None else loss.attribution
-
-    def _record(self, attribution: Attribution) -> None:
-        self._batches.record_metric(attribution.known)
-        for yielded in attribution.candidates:
-            self._fillers.mark_pooled(yielded.origin)
-
-    def _find_loss(self, value: Any, unread: Unread | None = None) -> _Loss | None:
-        """Find the recent loss that a value is: itself, its `item()`, or its unscaled cross-entropy."""
-        is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
-        for loss in reversed(self._losses if is_tensor or isinstance(value, float) else ()):
-            if isinstance(value, torch.Tensor):
-                if value.untyped_storage() is loss.storage and value.storage_offset() == loss.offset:
-                    return loss
-            elif _is_same_number(value, loss.value.item(), nan_counts=loss is self._losses[-1]):
-                return loss
-            if loss.weighing.constant != 1 and not _is_unread(value, unread):
-                number = value.item() if isinstance(value, torch.Tensor) else value
-                unscaled = loss.value.item() / loss.weighing.constant
-                if math.isclose(abs(number), abs(unscaled), rel_tol=4 * torch.finfo(loss.value.dtype).eps):
-                    return loss
-        return None
-
-    def _weight_if_unscaled_loss(self, value: torch.Tensor, otherwise: Scalar) -> Scalar:
-        """Return the weight of the loss whose unscaled cross-entropy `value` is, decided on the device."""
-        for loss in self._losses:
-            if loss.weighing.constant != 1 and loss.value.device == value.device:
-                unscaled = loss.value.reshape(()).abs() / loss.weighing.constant
-                own, tolerance = value.detach().reshape(()).abs(), 4 * torch.finfo(loss.value.dtype).eps
-                is_same = own.to(unscaled.dtype).isclose(
-                    unscaled, tolerance, 0, equal_nan=loss is self._losses[-1]
-                )
-                otherwise = torch.where(is_same, loss.weighing.weight, otherwise)
-        return otherwise
-
-    def _claims_about_filler(
-        self,
-        value: Any,
-        count: float | None,
-        attribution: Attribution,
-        weighing: Weighing,
-        unread: Unread | None,
-    ) -> set[claims.Claim]:
-        """State what speaks against a value being of the batch, if that decides whether a worker counts."""
-        info = attribution.info
-        if info is None or (info.smallest_share and not info.is_filler) or is_known_to_be(weighing.own, 0):
-            return set()
-        if unread is not None and isinstance(value, torch.Tensor) and value.device == unread.device:
-            digest = int(info.is_filler)  # so it counts as different from the others'
-        elif info.is_filler and not _is_finite(value):
-            return set()
-        else:
-            digest = zlib.crc32(repr(gathering.to_plain(value)).encode())
-        is_doubtful = self._may_be_of_other_data(attribution, count)
-        return {
-            claims.Claim(claims.Topic.FILLER, claims.Beside(info.name, info.is_filler, is_doubtful, digest))
+    def _readings(self, origin: Origin, is_given: bool) -> gathering.Readings:
+        """List the batches and passes that a gathered value may have a row for each sample of."""
+        finished = self._loops.finished
+        if is_given or (origin.is_known and not origin.is_joined):
+            return [_readings_of(origin.batches)]
+        current = self._batches.outstanding.batches()
+        if origin.is_known:
+            passes = [yielded.origin for yielded in origin.batches]
+            current = [yielded for yielded in current if yielded.origin in passes]
+            finished = [own for own in passes if not own.active]
+        readings = [_readings_of(current), _readings_of(self._batches.recent())]
+        whole: dict[Hashable, Rows] = {
+            (own.source.number, own.number, turns): Rows.of_pass(own, turns)
+            for own in finished
+            for turns in _turns_used(own)
+            if own is finished[-1] or not own.trained
         }
+        if whole:
+            readings.insert(0 if not current or self._loops.just_finished else 1, whole)
+        return readings
 
-    def _may_be_of_other_data(self, attribution: Attribution, count: float | None) -> bool:
-        newest = attribution.candidates[-1]
-        if self._batches.is_beside_other_data(newest):
-            if newest.origin.trained:
-                return True
-        elif self._batches.last_was_evaluation:
-            return False
-        if count is None:
-            return False
-        counts: set[float | None] = {float(loss.weighing.own or 0) for loss in self._losses}
-        for yielded in attribution.candidates:
-            counts.add(yielded.info.length)
-            for shape in yielded.shapes:
-                counts.update(itertools.accumulate(shape, operator.mul))
-        return count not in counts
+    def _attribute(self, value: object, known: list[Mark | None], batch: object) -> tuple[Origin, list[Pass]]:
+        """Find a value's batches, and the ended passes whose results the script may have added up in it."""
+        origin = self._batches.of(known, batch).origin
+        self._batches.record_use(origin)
+        ended = self._results.note_pooled(value, known, origin)
+        return origin, ended if batch is None else []
+
+    def _doubts(
+        self, value: Any, mark: Mark | None, origin: Origin, ended: list[Pass], batch: object, call: str
+    ) -> set[Hashable]:
+        """State what speaks against a value being of the current batch, if a worker has a filler."""
+        scene, info = self.watch.scene, Attribution(origin).info
+        if batch is not None or origin.is_known:
+            return set()
+        if counted := self._results.find_counted_filler(call, ended):
+            return {Objection(counted)}
+        is_assumed = mark is not None and not isinstance(mark, Common) and bool(mark.origin.batches)
+        if info is None or is_assumed or (info.smallest_share and not info.is_filler):
+            return set()
+        plain = gathering.as_tensor(value)
+        if info.is_filler and not plain.isfinite().all():
+            return set()
+        may_be_read = scene.has_left_torch or scene.counts.reads or scene.counts.has_lists
+        is_training = any(yielded.origin.trained for yielded in origin.batches)
+        is_doubtful = scene.saw_other_data or (is_training and not may_be_read)
+        digest = zlib.crc32(repr(plain.tolist()).encode()) if call != "sum" else info.is_filler
+        return {claims.Beside(info.name, info.is_filler, bool(is_doubtful), digest)}
 
 
 def _turns_used(own: Pass) -> list[int]:
@@ -287,21 +297,3 @@ def _turns_used(own: Pass) -> list[int]:
 
 def _readings_of(batches: Iterable[YieldedBatch]) -> dict[Hashable, Rows]:
     return {yielded.info.name: Rows.of_batch(yielded.info) for yielded in batches}
-
-
-def _is_unread(value: object, unread: Unread | None) -> bool:
-    """Say whether a value is one number that lies on the device."""
-    return (
-        unread is not None
-        and isinstance(value, torch.Tensor)
-        and value.numel() == 1
-        and value.device == unread.device
-    )
-
-
-def _is_same_number(first: float, second: float, nan_counts: bool) -> bool:
-    return first == second or (nan_counts and math.isnan(first) and math.isnan(second))
-
-
-def _is_finite(value: Any) -> bool:
-    return bool(torch.as_tensor(value).isfinite().all())

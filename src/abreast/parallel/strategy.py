@@ -39,6 +39,8 @@ class BackwardPlan(NamedTuple):
     claims: frozenset[Hashable] = frozenset()  # the owner's; they are pooled for `check_claims`
     drops: torch.Tensor | None = None  # on the device: whether its gradients are dropped after all
     chunk: ChunkId | None = None  # None outside chunks
+    divisor: Scalar | None = None  # of its window, in place of the total weight; all workers have the same
+    loss: tuple[float, float] = (0.0, 0.0)  # a weighted loss and its weight, which the reduction adds up
 
 
 class Objection(NamedTuple):
@@ -60,6 +62,7 @@ class Reduction(NamedTuple):
     source: int | torch.Tensor  # the first worker that had real data; perhaps only the device knows
     dense: frozenset[int]  # the parameters that got a gradient
     sparse: frozenset[int]
+    loss: tuple[float, float] = (0.0, 0.0)  # the totals of the plans'
 
 
 class BackwardOwner(Protocol):
@@ -124,6 +127,10 @@ class GradientSync(abc.ABC):
             self._abort(backward)
             raise
         self._finish(backward)
+
+    def listens_to(self, leaf: torch.Tensor) -> bool:
+        """Whether this strategy takes the gradients of a leaf of the graph."""
+        return self in gradient_hooks.listeners(leaf)
 
     @property
     def open_windows(self) -> Collection[int]:

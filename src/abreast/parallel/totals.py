@@ -24,6 +24,7 @@ class WindowTotals(NamedTuple):
     dropped: set[int]  # the parameters that get zeros, because no worker has any weight
     is_on_device: bool  # whether some weights are, and so are missing from `weight`
     has_uneven_passes: bool
+    loss: tuple[float, float]  # as in `Reduction`
 
 
 def gather_totals(
@@ -34,9 +35,17 @@ def gather_totals(
     weight = Fraction() if is_on_device else sum(Fraction(float(weight)) for weight in window.weights)
     dropped = window.dropped if is_known_to_be(window.weight, 0) else set()
     facts = (window.summed, is_on_device, window.has_uneven_passes)
-    own = ((plan.turn, plan.steps), weight.as_integer_ratio(), facts, window.claims, dropped, contents)
+    own = (
+        (plan.turn, plan.steps),
+        weight.as_integer_ratio(),
+        facts,
+        window.claims,
+        dropped,
+        plan.loss,
+        contents,
+    )
     everyone = group.all_gather_object(Call(Op.HEADER), own).values()
-    places, ratios, all_facts, claims, drops, all_contents = zip(*everyone, strict=True)
+    places, ratios, all_facts, claims, drops, losses, all_contents = zip(*everyone, strict=True)
     if len(set(places)) > 1:
         raise group.fail(out_of_step(len({turn for turn, _ in places}) == 1))
     if stated := frozenset().union(*claims):
@@ -45,7 +54,10 @@ def gather_totals(
     weights = [Fraction(*ratio) for ratio in ratios]
     source = next((rank for rank, other in enumerate(weights) if other), 0)
     dropped = set() if any(weights) or is_on_device else set().union(*drops)
-    agreed = WindowTotals(Fraction(sum(weights)), summed, source, dropped, is_on_device, is_uneven)
+    loss, loss_weight = map(sum, zip(*losses, strict=True))
+    agreed = WindowTotals(
+        Fraction(sum(weights)), summed, source, dropped, is_on_device, is_uneven, (loss, loss_weight)
+    )
     return agreed, all_contents
 
 

@@ -22,6 +22,7 @@ from abreast.data.source import Source
 from abreast.data.turn import Batch
 from abreast.layers.chunk_buffers import ChangingBuffers
 from abreast.layers.model_layers import ModelLayers
+from abreast.loss.watch.loop import LoopWatch
 from abreast.parallel.fsdp.sharded_models import ShardedModels
 from abreast.run.registry import Registry
 from abreast.run.settings import Settings
@@ -45,6 +46,7 @@ class Integration:
     _sharded: ShardedModels
     _replicas: ReplicaCheck
     _loss_scale: LossScale | None
+    _watch: LoopWatch
     changing_buffers: ChangingBuffers = field(init=False)
 
     def __post_init__(self) -> None:
@@ -62,6 +64,10 @@ class Integration:
     def shards_optimizers(self) -> bool:
         return self.shards_models or (self._settings.shard_optimizer and self.workers.size > 1)
 
+    def stop_watching(self) -> None:
+        """Leave losses unwatched, for a library that weighs its own micro-batches."""
+        self._watch.release()
+
     def exchange(self, what: str, value: T) -> list[T]:
         """Return the values of the workers that have different samples, in order. Every worker calls it."""
         everyone = all_gather_values(self.workers, Call(Op.TRAINER, what), value)
@@ -77,12 +83,12 @@ class Integration:
 
     def raise_hand_when(self, has_news: Callable[[], bool]) -> None:
         """Have each backward ask `has_news`, and tell the other workers of a yes within its reduction."""
-        self._controller.raises_hand = has_news
+        self._controller.planner.raises_hand = has_news
 
     @property
     def saw_a_hand(self) -> bool:
         """Whether any worker had news in the latest reduction. It is the same on all."""
-        return self._controller.saw_a_hand
+        return self._controller.planner.saw_a_hand
 
     def open_source(self, loader: Iterable[Any]) -> Source:
         """Take a loader apart, for a library that reads its order itself."""

@@ -10,8 +10,9 @@ from abreast.data.seeds import Seeds
 from abreast.layers.autocast import DTYPES
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss.attribution import BatchAttributor
+from abreast.loss.results import Results
 from abreast.loss.running_loops import RunningLoops
-from abreast.metrics.filler_check import FillerCheck
+from abreast.loss.watch.loop import LoopWatch
 from abreast.metrics.pooling import Metrics
 from abreast.parallel.bitwise.strategy import BitwiseSync
 from abreast.parallel.fsdp.sharded_models import ShardedModels
@@ -35,6 +36,7 @@ from abreast.step.joinable import RunJoinable
 from abreast.step.loop_events import LoopEvents
 from abreast.step.loss_scale import LossScale
 from abreast.step.replica_check import ReplicaCheck
+from abreast.step.script_events import ScriptEvents
 from abreast.step.shared_draws import SharedDraws
 
 
@@ -62,12 +64,16 @@ class RunParts:
         self.loaders = loaders = RunLoaders(seeds, generators, progress)
         draws = SharedDraws(generators, seeds, progress)
 
-        batches, loops = BatchAttributor(), RunningLoops()
-        self.fillers = fillers = FillerCheck(batches.is_stored)
+        self.script = script = ScriptEvents(workers)
+        self.watch = watch = LoopWatch(progress, script)
+        watch.scene.has_local_norms = not settings.sync_batch_norm
+        batches, loops, results = BatchAttributor(watch), RunningLoops(), Results(watch.scene)
         self.tracker = tracker = BatchTracker(
-            workers, batches, loops, fillers, loaders, progress, draws, observers
+            workers, batches, loops, watch, results, loaders, progress, draws, observers
         )
-        self.metrics = Metrics(topology, batches, loops, fillers, tracker.backward_factor, settings.bitwise)
+        self.metrics = Metrics(
+            topology, watch, batches, loops, results, tracker.backward_factor, settings.bitwise
+        )
         patches_batch_norm = settings.patches_batch_norm(workers.size)
         layers = ModelLayers(workers, tracker, tracker, settings.precision, patches_batch_norm)
         chunks = ChunkLoops(topology, layers)
@@ -79,6 +85,7 @@ class RunParts:
             self._make_sync,
             progress=progress,
             tracker=tracker,
+            batches=batches,
             loops=loops,
             chunks=chunks,
             layers=layers,
@@ -88,12 +95,13 @@ class RunParts:
             loss_scale=loss_scale,
             observers=observers,
         )
+        script.connect(controller, results)
         self.join = Join(workers, RunJoinable(registry, controller, layers, loss_scale))
         is_half = settings.precision is not None
         self.coupled = CoupledBackward(
             workers, controller, tracker, loops, layers, generators, seeds, progress, loss_scale, is_half
         )
-        events = LoopEvents(controller, tracker, loops, chunks, fillers, self.join)
+        events = LoopEvents(controller, tracker, loops, chunks, self.join)
         self.preparer = Preparer(
             topology,
             registry,
@@ -107,7 +115,7 @@ class RunParts:
             progress,
         )
         self.integration = Integration(
-            topology, settings, registry, progress, controller, layers, sharded, replicas, loss_scale
+            topology, settings, registry, progress, controller, layers, sharded, replicas, loss_scale, watch
         )
         state = RunState(
             topology, registry, controller, tracker, replicas, loaders, loss_scale, settings.compressor

@@ -81,7 +81,7 @@ class Preparer:
             item = objects[index]
             match kinds[index]:
                 case Kind.LOADER if not any(item is own for own in self.prepared_loaders):
-                    results[index] = self.prepare_loader(item, "samples", "exact")
+                    results[index] = self.prepare_loader(item, "samples", "exact", per_worker=False)
                 case Kind.MODEL:
                     self._prepare_model(_torch.compiler.uncompiled(item))
                     self.layers.watch(item)
@@ -91,12 +91,13 @@ class Preparer:
                     self.registry.add_scheduler(item)
         return results
 
-    def prepare_loader(self, loader: Iterable[Any], split: str, tail: str) -> Loader:
+    def prepare_loader(self, loader: Iterable[Any], split: str, tail: str, per_worker: bool) -> Loader:
         original = loader.original if isinstance(loader, Loader) else loader
         with self.workers.fail_together(Call(Op.PREPARE, "loader")):
             source = open_source(
                 original, split, tail, self.topology, self.loaders.seeds, len(self.prepared_loaders)
             )
+        source.is_per_worker = per_worker
         check_same_data(source)
         position = self.loaders.open_position(source)
         self.prepared_loaders.append(Loader(original, position, self.listener))

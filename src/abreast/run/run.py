@@ -1,12 +1,13 @@
 """`Run`, the library's main class. It checks arguments, and passes each call on to one of its parts."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from tqdm.auto import tqdm
@@ -32,6 +33,18 @@ from abreast.step.coupled_backward import Encode
 from abreast.trackers import plain_values
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+
+def _unwatched(method: Callable[Concatenate["Run", P], T]) -> Callable[Concatenate["Run", P], T]:
+    """Pause the watch over the script's tensors while a method does the run's own work."""
+
+    @functools.wraps(method)
+    def call(run: "Run", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with run._parts.watch.paused():  # noqa: SLF001
+            return method(run, *args, **kwargs)
+
+    return call
 
 
 class Run:
@@ -153,6 +166,7 @@ class Run:
         """The process group of the workers that share this one's sequences; None with no process group."""
         return self._topology.sequence_process_group
 
+    @_unwatched
     def prepare(self, *objects: Any) -> Any:
         """Take in models, optimizers, loaders and schedulers. Every worker must call it alike.
 
@@ -161,7 +175,10 @@ class Run:
         results = self._parts.preparer.prepare(objects)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def prepare_loader(self, loader: Iterable[Any], *, split: str = "samples", tail: str = "exact") -> Loader:
+    @_unwatched
+    def prepare_loader(
+        self, loader: Iterable[Any], *, split: str = "samples", tail: str = "exact", per_worker: bool = False
+    ) -> Loader:
         """Prepare a loader, with options. Every worker must call it alike.
 
         Args:
@@ -169,9 +186,12 @@ class Run:
                 "none" takes the loader as already yielding this worker's data.
             tail: "exact" gives a worker that has nothing a filler, "pad" fills the last batches from
                 the epoch's start, and "ragged" does neither, for training inside `join()`.
+            per_worker: the script means to keep each worker's results apart, and so need not pool them.
         """
-        return self._parts.preparer.prepare_loader(loader, split, tail)
+        check_choice("per_worker", per_worker, (False, True))
+        return self._parts.preparer.prepare_loader(loader, split, tail, per_worker)
 
+    @_unwatched
     def backward(
         self,
         loss: torch.Tensor,
@@ -181,20 +201,23 @@ class Run:
         reduction: str = "mean",
         retain_graph: bool = False,
     ) -> None:
-        """Add Σ weight · ∇loss / Σ weight, over workers and the window, to `.grad`. All must call it.
+        """Add the gradient that a loss has on the global batch to `.grad`. Every worker must call it.
+
+        Afterwards the loss and its terms hold the global batch's values, unless they are a micro-batch's.
 
         Args:
-            loss: a mean over `weight` items.
-            weight: by default the targets of a loss that is one of torch's cross-entropy means, or else
-                the samples of the loss's batch. Weight 0 adds nothing, even if the loss is NaN.
+            loss: any formula over sums and means of this worker's samples.
+            weight: takes the loss for one mean over so many items, whatever it was computed from. Weight 0
+                adds nothing, even if the loss is NaN.
             batch: what a prepared loader yielded, for when the run cannot tell where the loss came from;
                 `()` for data that came from no loader.
-            reduction: "sum" for a loss that is summed over the samples; its gradients are added up.
+            reduction: "sum" takes the loss for one sum over the samples, whatever it was computed from.
             retain_graph: as in torch.
         """
         check_choice("reduction", reduction, ("mean", "sum"))
         self._parts.controller.backward(loss, weight, batch, reduction == "sum", retain_graph)
 
+    @_unwatched
     def backward_coupled(
         self, step: MicroBatches, encode: Encode, loss_fn: Callable[..., torch.Tensor]
     ) -> torch.Tensor:
@@ -213,10 +236,18 @@ class Run:
         """Return a context whose backward passes pool, without communicating, with the first one after it."""
         return self._parts.controller.no_sync()
 
+    def per_worker(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context whose code may use its own share's statistics, pairs and buffers, as under DDP.
+
+        From then on, all workers take one worker's buffers after each reduction.
+        """
+        return self._parts.watch.per_worker()
+
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         """Return a context with the run's precision, for code outside a prepared model's forward."""
         return autocast(self.device, self._settings.precision)
 
+    @_unwatched
     def clip_grad_norm_(
         self, parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float, norm_type: float = 2.0
     ) -> torch.Tensor:
@@ -224,10 +255,20 @@ class Run:
         self._parts.controller.check_reduced("clip_grad_norm_")
         return clip_grad_norm_(parameters, max_norm, norm_type, self._workers)
 
+    @_unwatched
     def mean(self, value: Any, weight: Weight | None = None, *, batch: object = None) -> torch.Tensor:
         """Average a value over the workers, with `weight` and `batch` as in `backward`. All must call it."""
         return self._parts.metrics.mean(value, weight, batch)
 
+    @_unwatched
+    def sum(self, value: Any, *, batch: object = None) -> torch.Tensor:
+        """Add up each worker's total over its samples, leaving fillers out. Every worker must call it.
+
+        A tensor keeps its graph. `batch` is as in `backward`.
+        """
+        return self._parts.metrics.sum(value, batch)
+
+    @_unwatched
     def gather(
         self, value: Any, *, batch: object = None, grad: bool = False, pad_value: float | None = None
     ) -> Any:
@@ -268,6 +309,7 @@ class Run:
         """
         return self._parts.sharded.gathered(model)
 
+    @_unwatched
     def split_sequence(self, batch: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         """Return this worker's part of each sequence, and the number of its scored tokens.
 
@@ -283,6 +325,7 @@ class Run:
             {name: as_stateful(name, item) for name, item in objects.items()}
         )
 
+    @_unwatched
     def save(
         self, folder: str | os.PathLike[str], *, keep: int | None = 2, wait: bool = True, frozen: bool = True
     ) -> Path:
@@ -294,8 +337,10 @@ class Run:
                 `export` or `close` waits for the write, and raises its error.
             frozen: False leaves out the parameters that never trained.
         """
+        self._parts.script.check_together(Call(Op.SAVE, "results"))
         return self._parts.files.save(folder, keep, wait, frozen)
 
+    @_unwatched
     def load(
         self, folder: str | os.PathLike[str], *, missing_ok: bool = False, only: str | None = None
     ) -> bool:
@@ -310,6 +355,7 @@ class Run:
             self._log.go_back_to(self.step)
         return was_found
 
+    @_unwatched
     def load_weights(
         self, model: torch.nn.Module, source: str | os.PathLike[str], *, revision: str | None = None
     ) -> None:
@@ -320,18 +366,22 @@ class Run:
         """
         self._parts.files.load_weights(model, source, revision)
 
+    @_unwatched
     def export(self, model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
         """Write whole weights as safetensors, as `from_pretrained` reads them. Every worker must call it."""
         self._parts.files.export(model, folder)
 
     def print(self, *values: Any, **options: Any) -> None:
         """Print on worker 0, without breaking a progress bar."""
+        self._parts.script.check()
         if self.is_main:
             with tqdm.external_write_mode(file=options.get("file")):
                 print(*values, **options)
 
+    @_unwatched
     def log(self, values: Mapping[str, Any]) -> None:
         """Give worker 0's values and the step to every tracker. Take `mean` of what differs by worker."""
+        self._parts.script.check()
         plain = plain_values(values)
         for observer in self._parts.observers:
             observer.on_log(plain, self.step)
@@ -343,7 +393,7 @@ class Run:
 
     def barrier(self) -> None:
         """Wait until every worker has called it."""
-        self._workers.barrier(Call(Op.BARRIER))
+        self._parts.script.check_together(Call(Op.BARRIER))
 
     def main_first(self) -> contextlib.AbstractContextManager[None]:
         """Return a context whose block worker 0 runs first. The others wait for as long as it lives."""
@@ -365,6 +415,7 @@ class Run:
         """Check the replicas, finish a save, say where the time went, and undo what `prepare` changed."""
         self._close(check=True)
 
+    @_unwatched
     def _close(self, check: bool) -> None:
         if self._closed:
             return
@@ -376,7 +427,7 @@ class Run:
             afterwards.callback(self._parts.files.close)
             if check:
                 self._parts.sharded.finish_serving()
-                self._parts.fillers.warn_of_ended(closing=True)
+                self._parts.script.check()
                 self._parts.controller.check_weights_now()
                 self._parts.replicas.check_at_close()
 

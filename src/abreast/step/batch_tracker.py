@@ -1,10 +1,12 @@
 """Following what the user's loop does with its batches, for the controller and for the layers."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
+from abreast._util.nested import tensors_in
 from abreast._util.progress import Progress
 from abreast._util.scalars import Scalar
 from abreast.comm import WorkerGroup
@@ -12,13 +14,15 @@ from abreast.data.batch_info import BatchInfo
 from abreast.data.passes import Pass
 from abreast.data.run_loaders import RunLoaders
 from abreast.errors import AbreastError, warn
-from abreast.loss import weights
+from abreast.layers.call_watcher import WatchedCall
+from abreast.loss import claims, weights
 from abreast.loss.attribution import Attribution, BatchAttributor
-from abreast.loss.batch_lookup import YieldedBatch
-from abreast.loss.reading import is_divided_by
+from abreast.loss.batches import NO_BATCH, Origin, YieldedBatch
+from abreast.loss.results import Results
 from abreast.loss.running_loops import RunningLoops
+from abreast.loss.watch.loop import LoopWatch
+from abreast.loss.watch.marks import Rows
 from abreast.loss.weights import Weighing
-from abreast.metrics.filler_check import FillerCheck
 from abreast.parallel.strategy import Objection
 from abreast.step.observers import Observer
 from abreast.step.shared_draws import SharedDraws
@@ -45,10 +49,7 @@ _STORED_BATCHES = (
     "the loop trains on batches that it has stored, which no checkpoint holds, so a resumed run may get "
     "others; take them from the loader in each epoch"
 )
-_DIVIDED_BY_LENGTH = (
-    "the loss is divided by len(step), which depends on the number of workers; leave that division out, "
-    "since run.backward takes the mean over the micro-batches itself"
-)
+_PADDED_BATCH_NORM = claims.padded("BatchNorm")
 
 
 class BatchTracker:
@@ -59,24 +60,26 @@ class BatchTracker:
         workers: WorkerGroup,
         batches: BatchAttributor,
         loops: RunningLoops,
-        fillers: FillerCheck,
+        watch: LoopWatch,
+        results: Results,
         loaders: RunLoaders,
         progress: Progress,
         draws: SharedDraws,
         observers: Sequence[Observer],
     ) -> None:
-        self.length_read = 1  # what len(step) has given since the last backward
+        self.watch = watch
         self.running_factor: Scalar | None = None  # of the running backward, once that has a plan
         self._workers = workers
         self._batches = batches
         self._loops = loops
-        self._fillers = fillers
+        self._results = results
         self._loaders = loaders
-        self._generators = loaders.generators
         self._progress = progress
         self._draws = draws
         self._observers = observers
         self._backward: Attribution | None = None  # of the one that is running
+        self._latest_forward = NO_BATCH  # with a graph
+        self._norm_shape: tuple[int, ...] | None = None  # of a sample in this batch's first BatchNorm
         self._objections: list[Objection] = []  # for the next backward to raise on all workers
         self._partners: set[Pass] = set()  # the passes that the latest backward trained on
         self._since_load: weakref.WeakSet[Pass] = weakref.WeakSet()
@@ -93,6 +96,8 @@ class BatchTracker:
         self._since_load.clear()
 
     def add_batch(self, origin: Pass, info: BatchInfo, data: object) -> None:
+        self._results.leave_batch(is_followed=True)
+        self._norm_shape = None
         self._batches.add(origin, info, data)
         for observer in self._observers:
             observer.on_batch(info, data)
@@ -100,9 +105,9 @@ class BatchTracker:
     def end_pass(self, ended: Pass) -> None:
         if ended in self._partners and not ended.exhausted:
             ended.ended_with = next((other for other in self._partners if other.exhausted), None)
+        self._results.leave_batch(is_followed=False)
         self._loops.end_pass(ended)
         self._batches.end_pass(ended)
-        self._fillers.end_pass(ended)
 
     def end_all(self) -> None:
         self._loops.end_all()
@@ -110,49 +115,65 @@ class BatchTracker:
 
     # Models and their layers
 
-    def begin_forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    def call(self, watched: WatchedCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.watch.call(watched, args, kwargs, self._begin_forward)
+
+    def _begin_forward(self, origin: Origin) -> None:
         self._draws.begin_forward()
         self._loops.record_use()
-        self._batches.begin_forward(args, kwargs)
-
-    def end_forward(self, output: object) -> None:
-        self._batches.end_forward(output, inside_backward=self._backward is not None)
+        if self._backward is None:
+            self._batches.record_use(origin)
+            self._latest_forward = origin if torch.is_grad_enabled() else self._latest_forward
 
     def is_filler(self, x: torch.Tensor) -> bool:
-        attribution = self._batches.of_forward(x)
-        if self._backward is not None and not attribution.known:  # it is being recomputed
-            attribution = self._backward
-        answers = {yielded.info.is_filler for yielded in attribution.candidates}
-        if len(answers) > 1:
+        scene = self.watch.scene
+        mark = scene.marks.get(x)
+        origin = mark.origin if isinstance(mark, Rows) and mark.origin.batches else self.watch.running_origin
+        if self._backward is not None and not origin.is_known:  # it is being recomputed
+            origin = self._backward.origin
+        if origin.has_filler and origin.has_real:
             self.object_to_next_backward(_UNKNOWN_FILLER)
-        return answers == {True}
+        elif self._norm_shape is None and x.ndim > 2 and origin.has_real and not scene.may_mix(origin):
+            self._norm_shape = (
+                tuple(x.shape[2:]) if torch.is_grad_enabled() or self._backward is None else None
+            )
+        return origin.is_filler
 
     def is_filler_batch(self, batch: object) -> bool:
-        info = self._batches.of_value(batch).info
-        return info is not None and info.is_filler
+        return self._batches.of(map(self.watch.scene.marks.get, tensors_in(batch))).origin.is_filler
 
-    def is_inside_a_pass(self) -> bool:
-        return self._generators.num_passes > 0
+    def has_share(self) -> bool:
+        return self.watch.is_on_a_batch
+
+    def run_layer(self, x: torch.Tensor, normalize: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return self.watch.run_layer(x, normalize)
 
     def backward_factor(self) -> Scalar:
         """Return the running backward's factor. In a bare one, a layer may ask before there is a plan."""
         if self.running_factor is not None:
             return self.running_factor
-        return weights.weigh(None, self.attribute(None, None), None).weight
+        return weights.weigh(None, self.attribute_unseen().origin, None).weight
 
     # Backward passes and updates
 
-    def attribute(self, loss: torch.Tensor | None, batch: object) -> Attribution:
-        return self._batches.of_loss(loss) if batch is None else self._batches.given(batch)
+    def attribute_unseen(self) -> Attribution:
+        """Find the batch of a backward pass whose loss is out of reach."""
+        return Attribution(self._latest_forward if self._latest_forward.batches else self.watch.scene.current)
 
     def object_to_next_backward(self, objection: Objection) -> None:
         self._objections = [objection]
 
     def begin_backward(
-        self, loss: torch.Tensor | None, attribution: Attribution, weighing: Weighing
-    ) -> list[Objection]:
-        """Take note of a backward pass, and return the reasons for which all workers must refuse it."""
-        objections, self._objections = self._objections, []
+        self, loss: torch.Tensor | None, attribution: Attribution, weighing: Weighing, place: int
+    ) -> list[Hashable]:
+        """Take note of a backward pass at this place in its window, and return the claims against it."""
+        objections: list[Hashable] = [
+            *self._objections,
+            *map(Objection, filter(None, [self._results.take_complaint()])),
+        ]
+        if self._norm_shape is not None:
+            objections.append(claims.Alike(_PADDED_BATCH_NORM, self._norm_shape, place))
+        self._objections = []
         self._draws.begin_backward()
         self._progress.backwards += 1
         if self._batches.has_yielded:
@@ -164,33 +185,27 @@ class BatchTracker:
                 objections.append(_TRAINED_ON_A_LOOK)
             if self._loaders.doubtful and self._partners:
                 objections += self._settle_doubt()
-            self._batches.record_backward(attribution)
+            self._batches.record_use(attribution.origin)
             self._loops.record_use()
-        if loss is not None:
-            length, self.length_read = self.length_read, 1
-            if length > 1 and is_divided_by(loss, length):
-                warn(_DIVIDED_BY_LENGTH)
         for observer in self._observers:
             observer.on_backward(loss, attribution.info, weighing)
         self._backward = attribution
         return objections
 
     def end_backward(self) -> None:
-        self._backward = self.running_factor = None
+        self._backward = self.running_factor = self._norm_shape = None
 
     def train_without_backward(self) -> None:
         """Count a step on gradients that the loop has made by hand as training on its current batches."""
         self._progress.backwards += 1
-        self._mark_training(self._batches.of_loss(None))
+        self._mark_training(self.attribute_unseen())
 
     def after_update(self) -> None:
         if self._batches.has_yielded:
             self._batches.record_update()
             self._loops.just_finished = False
-            self._fillers.warn_of_ended()
 
     def warn_before_saving(self) -> None:
-        self._fillers.warn_of_ended()
         if self._resume_warning is not None:
             warn(self._resume_warning)
 
@@ -217,8 +232,6 @@ class BatchTracker:
         newcomers = [own for own in partners if not own.trained]
         for own, newest in partners.items():
             own.mark_trained(self._reached(newest, attribution, outstanding).info)
-        for own in newcomers:
-            self._fillers.mark_pooled(own)
         self._loaders.after_backward(newcomers)
         self._partners = set(partners)
 

@@ -14,7 +14,7 @@ from abreast.data.turn import Turn
 from abreast.errors import warn
 from abreast.layers.chunk_buffers import ChunkBuffers
 from abreast.layers.model_layers import ModelLayers
-from abreast.loss.batch_lookup import YieldedBatch
+from abreast.loss.batches import YieldedBatch
 from abreast.parallel.strategy import ChunkId, Objection
 
 _OTHER_CHUNK = Objection(

@@ -24,6 +24,10 @@ class ClosureLosses:
         self._weight = (self._weight if continues_window else 0.0) + weighing.weight
         self._is_summed = weighing.summed
 
+    def record_global_loss(self) -> None:
+        """Take note that the latest loss has the global batch's value, on all workers."""
+        self._is_summed = False
+
     def pool(self, loss: Loss) -> Loss:
         workers = self._metrics.workers
         if loss is None or workers.size == 1:

@@ -8,31 +8,33 @@ from typing import Any
 
 import torch
 
+from abreast._torch.graph import leaves_of
 from abreast._util.parameters import parameters_of
 from abreast._util.progress import Progress
 from abreast._util.scalars import Scalar, is_known_to_be
 from abreast.comm.topology import Topology
 from abreast.errors import AbreastError
 from abreast.layers.model_layers import ModelLayers
-from abreast.loss import claims, weights
-from abreast.loss.attribution import Attribution
-from abreast.loss.late_checks import LateChecks
+from abreast.loss import weights
+from abreast.loss.attribution import Attribution, BatchAttributor
+from abreast.loss.losses import Loss, Position, Verdict
 from abreast.loss.running_loops import RunningLoops
 from abreast.metrics.pooling import Metrics
 from abreast.optim.prepared import Closure, PreparedOptimizer, in_fixed_order
+from abreast.parallel import totals
 from abreast.parallel.strategy import BackwardOwner, BackwardPlan, GradientSync, Reduction
 from abreast.run.registry import Registry
 from abreast.run.settings import Settings
 from abreast.step.batch_tracker import BatchTracker
+from abreast.step.buffer_check import BufferCheck
 from abreast.step.chunks import ChunkLoops
 from abreast.step.closures import ClosureLosses
 from abreast.step.loss_scale import LossScale
 from abreast.step.observers import Observer
+from abreast.step.planner import BackwardPlanner
 from abreast.step.replica_check import ReplicaCheck
 from abreast.step.shared_draws import SharedDraws
 from abreast.step.unprepared_parameters import UnpreparedParameters
-
-_RAISED_HAND = "a raised hand"
 
 
 class Phase(enum.Enum):
@@ -43,7 +45,7 @@ class Phase(enum.Enum):
 
 
 class StepController:
-    """Decides how each backward pass counts, whether it communicates, and whether a step may happen.
+    """Carries out backward passes as its planner decides, and decides whether a step may happen.
 
     It learns what the loop does from `Run.backward`, from prepared loaders and optimizers, and, for a
     bare `loss.backward()`, from its strategy. Nothing else changes the phase.
@@ -58,6 +60,7 @@ class StepController:
         *,
         progress: Progress,
         tracker: BatchTracker,
+        batches: BatchAttributor,
         loops: RunningLoops,
         chunks: ChunkLoops,
         layers: ModelLayers,
@@ -68,31 +71,28 @@ class StepController:
         observers: Sequence[Observer],
     ) -> None:
         self.sync = make_sync(self)
-        self.raises_hand: Callable[[], bool] = lambda: False  # an integration's; each backward asks it
-        self.saw_a_hand = False  # whether any worker's was raised in the latest reduction
+        self.planner = BackwardPlanner(
+            topology, registry, progress, tracker, loops, chunks, metrics.exchange, settings.bitwise
+        )
+        self.buffers = BufferCheck(topology.workers, registry, layers, tracker.watch, replicas)
         self._topology = topology
+        self._batches = batches
         self._registry = registry
-        self._needs_chunks = settings.bitwise
         self._progress = progress
         self._tracker = tracker
         self._loops = loops
         self._chunks = chunks
         self._layers = layers
         self._draws = draws
-        self._metrics = metrics
         self._replicas = replicas
         self._loss_scale = loss_scale
         self._observers = observers
-        self._late_checks = LateChecks()
         self._closures = ClosureLosses(metrics)
         self._unprepared = UnpreparedParameters(registry.parameters)
         self._phase_outside_windows = Phase.IDLE  # what remains if the open windows are discarded
         self._plan: BackwardPlan | None = None  # of the running backward pass
-        self._inside_no_sync = False
         self._sequence_was_split = False  # since the last backward pass
         self._has_sparse_gradients = False
-        self._warned_of: set[claims.Topic] = set()
-        self._accepted_claims: frozenset[Hashable] = frozenset()
         self._stepped: set[PreparedOptimizer] = set()  # those that have had their part in this update
         self._stepped_since_reduction: set[PreparedOptimizer] = set()
         self._stepped_ever: set[PreparedOptimizer] = set()
@@ -110,6 +110,7 @@ class StepController:
     def track(self, indices: range) -> None:
         """Have the strategy reduce the gradients of these new parameters."""
         self.sync.track(indices)
+        self.planner.exchange.dtype = totals.weight_dtype(self._registry.parameters.tensors)
 
     def replace_sync(self, sync: GradientSync) -> None:
         """Change the strategy, as a model that the user has sharded needs when it is prepared."""
@@ -128,94 +129,88 @@ class StepController:
         summed: bool,
         retain_graph: bool,
     ) -> None:
-        sequence = self._topology.sequence
+        """Carry out `run.backward`. The watch must be paused."""
+        sequence, watch, planner = self._topology.sequence, self._tracker.watch, self.planner
         if given is None and not summed and self._sequence_was_split and sequence.size > 1:
             raise AbreastError("the parts of a sequence differ in their targets; pass weight=num_targets")
         self._sequence_was_split = False
         weights.check_is_scalar(loss)
-        attribution = self._tracker.attribute(loss, batch)
-        weighing = self._weigh(loss, attribution, given, summed)
-        weights.check_has_gradient(loss, weighing.weight)
-        weights.check_is_counted_once(loss, weighing)
+        weights.check_is_counted_once(watch.scene.marks.get(loss), summed)
         self.sync.check_usable()
+        root = watch.term_of(loss) if watch.is_enabled else None
+        attribution, position = self._batches.of([root], batch), planner.position(self.sync.open_windows)
+        known = Loss(loss, root, attribution.origin, given, summed)
+        verdict = self._weigh(known, position)
+        weighted, stated = planner.values.begin(known, verdict, position)
+        weighing = verdict.weighing.claiming(stated)
+        weights.check_has_gradient(loss, weighing.weight if verdict.pooled is None else 0)
         if self._topology.workers.size > 1:
             self._unprepared.search(loss)
 
         # Autograd computes root_gradient · ∇loss, and the strategy multiplies that by the plan's factor, to
         # get weight · ∇loss. With 3 samples and no loss scale, the two are 1 and 3.
-        is_filler = attribution.info is not None and attribution.info.is_filler
-        relays = is_known_to_be(weighing.weight, 0) and not is_filler and self._layers.relays_gradients
-        factor, root_gradient = weights.choose_factor(weighing.weight, sequence, relays)
+        counted = weighing.weight if weighing.factor is None else weighing.factor
+        relays = is_known_to_be(counted, 0) and not known.origin.is_filler and self._layers.relays_gradients
+        factor, root_gradient = weights.choose_factor(counted, sequence, relays)
         if self._loss_scale is not None and factor:
             factor, root_gradient = factor / self._loss_scale.value, root_gradient * self._loss_scale.value
 
-        plan = self._plan_backward(loss, attribution, weighing, factor)
-        self._carry_out(plan, lambda: weights.run_autograd(loss, root_gradient, retain_graph))
+        plan = self._plan_backward(loss, attribution, weighing, factor, position)._replace(loss=weighted)
+        self._carry_out(plan, lambda: weights.run_autograd(loss, weighing, root_gradient, retain_graph))
+        watch.end_backward(retain_graph)
+        planner.losses.end_backward(verdict, position)
+        if planner.values.write(known, verdict, position, retain_graph):
+            self._closures.record_global_loss()
 
-    def _weigh(
-        self, loss: torch.Tensor, attribution: Attribution, given: weights.Weight | None, summed: bool
-    ) -> weights.Weighing:
-        """Find a loss's weight. It stays on the device, unless gradients must be scaled or relayed."""
+    def bare_backward(self, loss: torch.Tensor, retain_graph: bool) -> bool:
+        """Carry out a `loss.backward()` as `run.backward`, unless it reaches none of the run's parameters."""
+        with self._tracker.watch.paused():
+            is_refused = self._loss_scale is not None or self._topology.sequence.size > 1  # by its first hook
+            if is_refused or not any(map(self.sync.listens_to, leaves_of(loss))):
+                return False
+            self.backward(loss, None, None, False, retain_graph)
+        return True
+
+    def _weigh(self, loss: Loss, position: Position) -> Verdict:
+        """Weigh a loss. Its weight stays on the device, unless gradients must be scaled or relayed."""
         needs_number = self._loss_scale is not None or self._topology.sequence.size > 1
-        unread = None if needs_number else self.sync.unread_weights
-        weighing = weights.weigh(loss, attribution, given, summed, unread)
-        if weighing.drops is not None and self._layers.relays_gradients:
-            return weights.weigh(loss, attribution, given, summed)  # its NaN would reach the others
-        return weighing
+        try:
+            verdict = self.planner.losses.weigh(
+                loss, position, None if needs_number else self.sync.unread_weights
+            )
+        except AbreastError:  # on all workers
+            self.sync.discard_windows()
+            raise
+        weighing = verdict.weighing
+        if weighing.drops is not None and self._layers.relays_gradients:  # its NaN would reach the others
+            weight = weights.as_number(weighing.weight if weighing.unchecked is None else weighing.unchecked)
+            return verdict._replace(weighing=weighing._replace(weight=weight, drops=None, unchecked=None))
+        return verdict
 
     def plan_bare_backward(self) -> BackwardPlan:
+        """Plan a backward pass that the watch has not seen begin, such as one from a tensor of gradients."""
         if self._loss_scale is not None:
             raise AbreastError('with precision="fp16" the loss must be scaled; use run.backward(loss)')
         if self._topology.sequence.size > 1:
             raise AbreastError("with sequence parallelism, use run.backward(loss, weight=num_targets)")
-        attribution = self._tracker.attribute(None, None)
-        weighing = weights.weigh(None, attribution, None)
-        self._plan = self._plan_backward(None, attribution, weighing, weighing.weight)
+        attribution = self._tracker.attribute_unseen()
+        weighing = weights.weigh(None, attribution.origin, None)
+        self._plan = self._plan_backward(
+            None, attribution, weighing, weighing.weight, self.planner.position(self.sync.open_windows)
+        )
         return self._plan
 
     def _plan_backward(
-        self, loss: torch.Tensor | None, attribution: Attribution, weighing: weights.Weighing, factor: Scalar
+        self,
+        loss: torch.Tensor | None,
+        attribution: Attribution,
+        weighing: weights.Weighing,
+        factor: Scalar,
+        position: Position,
     ) -> BackwardPlan:
-        """Decide how a backward pass counts, and whether it communicates. No other code decides that."""
-        loops, chunk = self._loops, self._chunks.current_chunk
-        if chunk is None and self._needs_chunks:
-            raise AbreastError(
-                "bitwise=True sums gradients chunk by chunk, and this backward is in none; call it inside "
-                "`for batch in step`, where `step` comes from loader.steps(chunk_size=...)"
-            )
-        info = None if loops.current is None else loops.current.info
-        communicates = not self._inside_no_sync and (info is None or info.ends_turn)
-
-        window = loops.window()
-        if window == 0:
+        if position.window == 0:
             self._closures.record_backward(weighing, continues_window=bool(self.sync.open_windows))
-        objections = self._tracker.begin_backward(loss, attribution, weighing)
-        self._tracker.running_factor = factor
-        if loss is not None:
-            self._metrics.record_backward(loss, attribution, weighing)
-        self._late_checks.add(weighing, window)
-        further = [
-            *objections,
-            *self._chunks.objections(attribution.known),
-            *self._late_checks.claims_due(window),
-            *([_RAISED_HAND] if self.raises_hand() else []),
-        ]
-        self.saw_a_hand = False
-        stated: frozenset[Hashable] = weighing.claims
-        if further or self._warned_of:
-            stated = claims.without_topics([*stated, *further], self._warned_of)
-        return BackwardPlan(
-            weighing.weight,
-            factor,
-            communicates,
-            window,
-            loops.turn,
-            self._progress.steps,
-            weighing.summed,
-            stated,
-            weighing.drops,
-            chunk,
-        )
+        return self.planner.plan(loss, attribution, weighing, factor, position)
 
     def _carry_out(self, plan: BackwardPlan, run_autograd: Callable[[], None] | None = None) -> None:
         self._plan = plan
@@ -226,37 +221,33 @@ class StepController:
             self._tracker.end_backward()
 
     def check_claims(self, stated: frozenset[Hashable]) -> None:
-        self._late_checks.forget_reported(stated)
-        self.saw_a_hand = _RAISED_HAND in stated
-        if stated is not self._accepted_claims:  # the same object comes for as long as nothing changes
-            claims.check(stated, "backward")
-            self._warned_of |= claims.warn_of_terms(stated, self._topology.workers.size)
-            self._accepted_claims = stated
+        self.planner.check_claims(stated)
 
     def end_backward(self, reduction: Reduction | None, raised: bool) -> None:
         has_joined, self._plan = self._plan is None, None
         self._tracker.end_backward()
-        if not (raised or self._inside_no_sync):
+        if not (raised or self.planner.is_inside_no_sync):
             self._loops.next_window()
         if reduction is None:
             return
         self._phase_outside_windows = Phase.REDUCED
         self._stepped_since_reduction.clear()
         self._has_sparse_gradients |= bool(reduction.sparse)
-        self._layers.align_buffers(reduction.source)
+        self.planner.values.after_reduction(reduction.loss)
+        self._layers.align_buffers(reduction.source, includes_others=self.planner.losses.is_per_worker)
         self._check_overflow(reduction)
         self._replicas.after_reduction(has_joined)
-        self._late_checks.after_reduction()
+        self.planner.late_checks.after_reduction()
         if self._chunks.current_chunk is None:  # a chunk keeps its own numbers
             self._draws.after_reduction()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        before, self._inside_no_sync = self._inside_no_sync, True
+        before, self.planner.is_inside_no_sync = self.planner.is_inside_no_sync, True
         try:
             yield
         finally:
-            self._inside_no_sync = before
+            self.planner.is_inside_no_sync = before
 
     def expect_sequence_weight(self) -> None:
         """Make the next backward insist on a weight, since its batch was split along the sequence."""
@@ -270,9 +261,9 @@ class StepController:
 
     def reduce_open_windows(self, turn: int) -> None:
         """Take part in the others' reduction, on a worker that has skipped its last backward pass."""
-        if not self._inside_no_sync:
+        if not self.planner.is_inside_no_sync:
             for window in sorted(self.sync.open_windows):
-                self._carry_out(BackwardPlan(0, 0, window=window, turn=turn, steps=self._progress.steps))
+                self._carry_out(self.planner.plan_nothing(window, turn))
 
     def discard_windows(self) -> None:
         self.sync.discard_windows()
@@ -280,6 +271,11 @@ class StepController:
     # Optimizer steps
 
     def step(self, prepared: PreparedOptimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
+        watch = self._tracker.watch
+        with watch.paused():
+            return self._step(prepared, closure and watch.watched(closure), options)
+
+    def _step(self, prepared: PreparedOptimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
         optimizer, loss = prepared.optimizer, None
         if closure is not None and prepared.evaluates_once:  # then an overflow can still cancel the step
             with torch.enable_grad():
@@ -288,6 +284,7 @@ class StepController:
         self._check_may_step(parameters)
         self._chunks.leave_all()
         self._chunks.finish()
+        self.buffers.before_step(self._progress.steps)
         self.sync.before_step(prepared.number)
         if closure is None:
             self._check_gradients(prepared, parameters)
@@ -355,13 +352,15 @@ class StepController:
     def resume(self, state: dict[str, Any], reducer: dict[str, Any], has_gradients: bool) -> None:
         self.sync.load_state_dict({"expected_total": reducer["guess"], "buckets": reducer["buckets"]})
         self.load_state_dict(state)
+        self.buffers.forget_marks()
         self._phase_outside_windows = Phase.REDUCED if has_gradients else Phase.IDLE
 
     def check_weights_now(self) -> None:
         """Wait for the device, and raise if any loss since the last check had an invalid weight."""
-        self._late_checks.check_weights_now()
+        self.planner.late_checks.check_now()
 
     def close(self) -> None:
+        self._tracker.watch.release()
         self._replicas.release()
         self._unprepared.release()
         self.interrupt()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abreast._torch.graph import leaves_of
 from abreast._util import rng, shards
 from abreast._util.nested import copy_containers, map_tensors
 from abreast._util.progress import Progress
@@ -24,7 +25,6 @@ from abreast.errors import MismatchError
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss import weights
 from abreast.loss.running_loops import RunningLoops
-from abreast.loss.terms import leaves_of
 from abreast.parallel.strategy import Objection
 from abreast.step.batch_tracker import BatchTracker
 from abreast.step.controller import StepController

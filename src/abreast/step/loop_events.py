@@ -1,12 +1,12 @@
 """Passing on what the prepared loaders report, to each part of the run that follows the user's loop."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from abreast.data.batch_info import BatchInfo
 from abreast.data.passes import Pass
 from abreast.data.turn import Turn
 from abreast.loss.running_loops import RunningLoops
-from abreast.metrics.filler_check import FillerCheck
 from abreast.step.batch_tracker import BatchTracker
 from abreast.step.chunks import ChunkLoops
 from abreast.step.controller import StepController
@@ -21,8 +21,10 @@ class LoopEvents:
     tracker: BatchTracker
     loops: RunningLoops
     chunks: ChunkLoops
-    fillers: FillerCheck
     join: Join
+
+    def loading(self) -> AbstractContextManager[object]:
+        return self.tracker.watch.paused(then_starts=True)
 
     def begin_pass(self, running: Pass) -> None:
         self.tracker.begin_pass(running)
@@ -45,12 +47,14 @@ class LoopEvents:
         self.loops.end_micro_batches(running)
 
     def leave_micro_batches(self, running: Pass, repeat: int) -> None:
-        self.chunks.leave_loop(running, repeat)
+        with self.tracker.watch.paused():
+            self.chunks.leave_loop(running, repeat)
 
     def end_turn(self, running: Pass) -> None:
-        self.chunks.leave_loop(running)
-        if self.loops.end_turn(running):
-            self.controller.discard_windows()
+        with self.tracker.watch.paused():
+            self.chunks.leave_loop(running)
+            if self.loops.end_turn(running):
+                self.controller.discard_windows()
 
     def synchronize(self) -> None:
         self.chunks.finish()
@@ -62,7 +66,4 @@ class LoopEvents:
         self.tracker.end_pass(ended)
 
     def read_length(self, num_micro_batches: int) -> None:
-        self.tracker.length_read = num_micro_batches
-
-    def read_num_real(self, running: Pass) -> None:
-        self.fillers.mark_pooled(running)
+        self.controller.planner.losses.length_read = num_micro_batches

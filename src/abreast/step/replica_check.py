@@ -62,13 +62,13 @@ class ReplicaCheck:
 
     def check_weights(self, call: Call) -> None:
         weights = self._parameters.by_name()
-        if difference := self._compare(call, _whole_ones(weights)) or self._compare_parts(call, weights):
+        if difference := self.compare(call, _whole_ones(weights)) or self._compare_parts(call, weights):
             raise MismatchError(_weights_differ(*difference))
 
     def check_gradients(self, parameters: Sequence[torch.Tensor], optimizer: int) -> None:
         table = self._parameters
         gradients = {table.name_of(p): p.grad for p in parameters if p.grad is not None and p in table}
-        if difference := self._compare(Call(Op.GRADIENT_CHECK, number=optimizer), _whole_ones(gradients)):
+        if difference := self.compare(Call(Op.GRADIENT_CHECK, number=optimizer), _whole_ones(gradients)):
             name, first, second = difference
             raise MismatchError(
                 f"the gradient of {name} differs between workers {first} and {second}, so this step would "
@@ -102,7 +102,7 @@ class ReplicaCheck:
         everyone = self._group.all_gather_object(call, hash(tuple(sums)), usually_equal=True)
         return len(set(everyone.values())) == 1
 
-    def _compare(self, call: Call, tensors: Mapping[str, torch.Tensor]) -> tuple[str, int, int] | None:
+    def compare(self, call: Call, tensors: Mapping[str, torch.Tensor]) -> tuple[str, int, int] | None:
         """Return a tensor's name and two workers on which it differs, if any does.
 
         Tensors that differ only by rounding are made equal.

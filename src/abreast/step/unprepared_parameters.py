@@ -1,4 +1,4 @@
-"""Warning of parameters that are trained although the run does not know them."""
+"""Refusing parameters that are trained although the run does not know them."""
 
 import weakref
 
@@ -6,9 +6,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from abreast._torch.graph import leaves_of
 from abreast._util.parameters import ParameterTable, parameters_of
-from abreast.errors import warn
-from abreast.loss.terms import leaves_of
+from abreast.errors import AbreastError
 from abreast.parallel.gradient_hooks import listeners
 
 _FIRST = 4  # backward passes in which the graph is searched; after them, one in `_PERIOD`
@@ -17,7 +17,7 @@ _WATCHED = 4 * _PERIOD  # backward passes for which optimizers are watched, sinc
 
 
 class UnpreparedParameters:
-    """Finds unknown leaves in a loss's graph, and warns if an optimizer then steps on one of them."""
+    """Finds unknown leaves in a loss's graph, and raises if an optimizer then steps on one of them."""
 
     def __init__(self, parameters: ParameterTable) -> None:
         self._parameters = parameters
@@ -54,9 +54,8 @@ class UnpreparedParameters:
     def _check_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for parameter in parameters_of(optimizer):
             if id(parameter) in self._leaves and parameter not in self._parameters:
-                warn(
+                raise AbreastError(
                     f"the loss depends on a parameter of shape {tuple(parameter.shape)} that an unprepared "
-                    f"{type(optimizer).__name__} trains, so each worker will learn its own; pass that "
+                    f"{type(optimizer).__name__} trains, so each worker would learn its own; pass that "
                     "optimizer, and the module that has the parameter, to run.prepare"
                 )
-                return

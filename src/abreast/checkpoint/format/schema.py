@@ -73,6 +73,7 @@ _RUN = _OPTIMIZERS | {
     "seed": OrNone(Integral),
     "seeds?": {"common": OrNone(Integral), "num_loaders": Count, "is_legacy?": bool, "looks?": [Count]},
     "lineage?": [str],
+    "lessons?": {"*": str},
     "controller?": dict.fromkeys(("updates", "steps", "reductions"), Count)
     | dict.fromkeys(("before_backward", "stepped", "stepped_ever"), Plain),
     "frozen?": [{"*": {"dtype": str, "shape": [Count], "checksum": str}}],

@@ -63,6 +63,7 @@ class RunState:
             large_registered, own = self._collect_local()
         per_worker = list(workers.all_gather_object(Call(Op.SAVE, "workers"), own).values())
         self._replicas.check_weights(Call(Op.SAVE, "comparing weights"))
+        controller.buffers.before_save()
         self._tracker.warn_before_saving()
         self._forgotten.warn()
         counts, gradients = controller.state_dict(), self._waiting_gradients()
@@ -70,6 +71,7 @@ class RunState:
             "step": counts["updates"],
             **loaders.collect_seeds(self._loaders),
             "controller": counts,
+            "lessons": self._collect_lessons(),
             "parameters": self._bare_parameters(),
             "optimizers": [
                 optimizers.collect(prepared, registry.parameters, workers) for prepared in registry.optimizers
@@ -122,6 +124,12 @@ class RunState:
                 registered.check(name, item, states[name])
             self._pairing(saved).check()
 
+    def _collect_lessons(self) -> dict[str, str]:
+        """Return what any worker has learnt in its studies. See Note [Studies]."""
+        own = self._tracker.watch.lessons.state_dict()
+        everyone = self._workers.all_gather_object(Call(Op.SAVE, "lessons"), own, usually_equal=True)
+        return {key: lesson for others in reversed(everyone.values()) for key, lesson in others.items()}
+
     def restore(self, saved: State) -> None:
         registry, controller = self._registry, self._controller
         self._restore_registered(saved)  # a user's own load_state_dict is the likeliest to raise
@@ -139,6 +147,7 @@ class RunState:
             self._loss_scale.load_state_dict(saved["loss_scale"])
         compressors.restore(self._compressor, saved["compressor"], self._workers)
         controller.resume(saved["controller"], saved["reducer"], has_gradients=bool(saved["gradients"]))
+        self._tracker.watch.lessons.load_state_dict(saved.get("lessons", {}))
         loaders.restore(self._loaders, saved, self._topology, self._pairing(saved))
 
     def _restore_registered(self, saved: State) -> None:

@@ -1,6 +1,6 @@
 """How the BatchNorm layers of a run's workers exchange their rows of statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -16,8 +16,11 @@ class BatchFacts(Protocol):
     def is_filler(self, x: torch.Tensor) -> bool:
         """Whether a layer's input comes from a filler, whose rows must stay out of the statistics."""
 
-    def is_inside_a_pass(self) -> bool:
-        """Whether the script is looping over a prepared loader, and so sees only shares."""
+    def has_share(self) -> bool:
+        """Whether the running forward is on a prepared loader's batch, and so runs on all workers."""
+
+    def run_layer(self, x: torch.Tensor, normalize: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Run a layer's arithmetic, in which samples meet as they would in one process."""
 
 
 class BackwardFacts(Protocol):
@@ -29,11 +32,18 @@ class StatisticsExchange:
     """Exchanges statistics between the workers, for all synchronised BatchNorm layers of a run."""
 
     def __init__(self, group: WorkerGroup, batches: BatchFacts, backward: BackwardFacts) -> None:
-        self.is_filler, self.is_inside_a_pass = batches.is_filler, batches.is_inside_a_pass
+        self.is_filler, self.run_layer, self._has_share = (
+            batches.is_filler,
+            batches.run_layer,
+            batches.has_share,
+        )
         self.backward_factor = backward.backward_factor
         self.is_local = False  # whether layers go by their own input alone for now
         self._group = group
         self._transport = group.transport
+
+    def has_share(self) -> bool:
+        return not torch.compiler.is_compiling() and self._has_share()
 
     def gather(self, name: str, pieces: list[torch.Tensor], precedes_backward: bool) -> torch.Tensor:
         """Stack all workers' rows, each of its means, its inverse deviations and its count."""

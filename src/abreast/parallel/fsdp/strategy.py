@@ -238,8 +238,10 @@ class ShardedSync(GradientSync):
             for index in other.sparse.keys() - dense:
                 sums[index] = add_gradients(sums.get(index), other.sparse[index].to(self._group.device))
         scale = 1.0 if agreed.summed else totals.ratio(self._topology.tensor_axis.size, weight)
+        if plan.divisor is not None:
+            scale = totals.ratio(1.0, plan.divisor)
         self._write_means(sums, scale, set_aside)
-        return Reduction(source, frozenset(dense), frozenset(sums.keys() - dense))
+        return Reduction(source, frozenset(dense), frozenset(sums.keys() - dense), agreed.loss)
 
     def _write_means(self, sums: GradientsByIndex, scale: Scalar, set_aside: GradientsByIndex) -> None:
         by_repeats = collections.defaultdict(list)

@@ -11,7 +11,7 @@ from abreast.comm import Transport
 from abreast.compression.protocol import Gradients, Residuals
 from abreast.errors import AbreastError
 
-TAIL = 8  # spare elements at the end, in which a reduction's header can travel
+TAIL = 16  # spare elements at the end, in which a reduction's header can travel
 _FEW = 16  # up to this many gradients, a kernel for each costs less than a second pass over the bucket
 _WORTH_A_CALL = 1 << 14  # elements: a pass over more than this costs a CPU more than a call does
 

@@ -16,6 +16,8 @@ from abreast.parallel.strategy import BackwardPlan
 from abreast.parallel.totals import out_of_step
 
 _MODULUS = 64  # turns and steps are compared modulo this, which keeps their squares exact in float32
+_LOSS_SLOTS = 7  # in a bucket's tail; workers with one each get the sum that a message would give
+_EXACT_TOTAL = 2**24  # the largest whole number up to which float32 adds without rounding
 
 
 class GradientReport(NamedTuple):
@@ -40,6 +42,7 @@ class Agreement(NamedTuple):
     total_weight: Scalar
     report: GradientReport  # the union over workers
     source: int | torch.Tensor  # the first worker with real data
+    loss: tuple[float, float] = (0.0, 0.0)  # as in `Reduction`
 
     @property
     def divisor(self) -> Scalar:
@@ -64,30 +67,35 @@ class Header:
         change = None if report == self._reports[self._group.rank] else report
         active, *counts = _counts(plan)
         one_change = self._group.size + 1  # more than all active workers, so that one number can count both
-        own = (weight, active + one_change * (change is not None), *counts)
-        total, both, *sums = self._group.all_sum(self._call, own)
+        own = (weight, active + one_change * (change is not None), *plan.loss, *counts)
+        total, both, loss, loss_weight, *sums = self._group.all_sum(self._call, own)
         changed, num_active = divmod(both, one_change)
         self._check_in_step([num_active, *sums])
         if changed:
             call = Call(Op.AFTER_HEADER, "report", self._call.number)
             self._update_reports(self._group.all_gather_object(call, change))
-        return Agreement(total, self._union, self._source)
+        return Agreement(total, self._union, self._source, (loss, loss_weight))
 
     def write(self, tail: memoryview, weight: float, plan: BackwardPlan, report: GradientReport) -> None:
         """Put the header into a bucket's tail, before the bucket is summed. `read` takes the result after."""
         self._watch.enter(self._call)
         # A sum of fractions would round otherwise here than in `send`, which a resumed run starts with.
-        needs_message = weight % 1 != 0 or report != self._reports[self._group.rank]
-        tail[:] = array.array(tail.format, (weight, needs_message, self._stop.heard, *_counts(plan)))
+        would_round = weight % 1 != 0 or weight * self._group.size > _EXACT_TOTAL
+        needs_message = would_round or report != self._reports[self._group.rank]
+        losses = [0.0] * _LOSS_SLOTS
+        losses[self._group.rank % _LOSS_SLOTS], loss_weight = plan.loss
+        tail[:] = array.array(
+            tail.format, (weight, needs_message, self._stop.heard, loss_weight, *_counts(plan), *losses)
+        )
 
     def read(self, tail: memoryview, weight: float, plan: BackwardPlan, report: GradientReport) -> Agreement:
-        total, needs_message, stop, *counts = tail
-        self._check_in_step(counts)
+        total, needs_message, stop, loss_weight, *rest = tail
+        self._check_in_step(rest[:-_LOSS_SLOTS])
         if stop:
             self._stop.agreed = True
-        return (
-            self.send(weight, plan, report) if needs_message else Agreement(total, self._union, self._source)
-        )
+        if needs_message:
+            return self.send(weight, plan, report)
+        return Agreement(total, self._union, self._source, (sum(rest[-_LOSS_SLOTS:]), loss_weight))
 
     def _update_reports(self, changes: dict[int, GradientReport | None]) -> None:
         self._reports = reports = [changes.get(rank) or old for rank, old in enumerate(self._reports)]

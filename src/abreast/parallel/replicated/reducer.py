@@ -69,6 +69,8 @@ class Reducer:
             buckets.finish(union.dense)
         if union.weight_is_on_device:
             agreement = self._agree_on_device(window, own, agreement)
+        if plan.divisor is not None:
+            agreement = agreement._replace(total_weight=plan.divisor)
         self._expect_again(union)
         if union.claims:
             owner.check_claims(union.claims)
@@ -96,7 +98,7 @@ class Reducer:
         if union.is_uneven and total > 0:
             dense = union.dense & totals.reached_with_weight(group, window, self.call.number)
             union = union._replace(dense=dense, dropped=union.dense - dense)
-        return Agreement(total, union, source)
+        return Agreement(total, union, source, agreement.loss)
 
     def _launch_rest(self, packing: Packing, union: GradientReport) -> None:
         self.buckets.launch_used(packing, union.dense)

@@ -244,6 +244,8 @@ class ReplicatedSync(GradientSync):
         own = 1.0 if summed else weight or 1.0
         if plan.communicates and self._group.size == 1:
             return own
+        if plan.divisor is not None and self._needs_true_size:
+            return float(plan.divisor) or 1.0
         if plan.communicates and self._needs_true_size:
             total, any_summed = self._group.all_sum(Call(Op.TOTAL_WEIGHT), (weight, summed))
             return 1.0 if any_summed else total or 1.0
@@ -260,9 +262,9 @@ class ReplicatedSync(GradientSync):
 
     def _reduce(self, window: Window, plan: BackwardPlan, set_aside: GradientsByIndex) -> Reduction:
         agreement = self._reducer.reduce(self._packing, plan, self._owner)
-        if not isinstance(divisor := agreement.divisor, torch.Tensor):
+        if plan.divisor is None and not isinstance(divisor := agreement.divisor, torch.Tensor):
             self._expected_total = divisor or self._expected_total
-        return Reduction(agreement.source, agreement.report.dense, agreement.report.sparse)
+        return Reduction(agreement.source, agreement.report.dense, agreement.report.sparse, agreement.loss)
 
     def _abandon(self, plan: BackwardPlan) -> None:
         if self._buckets.any_launched:

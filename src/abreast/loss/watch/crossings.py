@@ -1,0 +1,132 @@
+"""Where data crosses between torch and Python: making tensors, and reading their sizes and values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from abreast.loss.watch import numbers, rules, sums
+from abreast.loss.watch.facts import words
+from abreast.loss.watch.lessons import Lessons
+from abreast.loss.watch.marks import Common, Mark, Mixed, Rows
+from abreast.loss.watch.scene import Scene
+from abreast.loss.watch.sites import Site, is_called_by_torch
+from abreast.loss.watch.terms import Kind, Leaf, Term
+
+SIZES = frozenset({"shape", "size", "numel", "nelement", "__len__"})
+READS = words("item __float__ __int__ __index__ __bool__ __format__ __repr__ tolist numpy __array__")
+FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+_RANDOM = frozenset({"rand", "randn", "randint", "normal"})
+_FILLED = words("zeros ones empty full arange eye randperm new_zeros new_ones new_empty new_full")
+SPREADING = words("expand expand_as broadcast_to repeat tile")
+FACTORIES = FROM_PYTHON | _RANDOM | _FILLED
+
+
+def mark_new(
+    scene: Scene, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.Tensor
+) -> torch.Tensor:
+    """Mark a new tensor. It is rows if a length has sized it, or if it holds the batch's own objects."""
+    current, given = scene.current, args[name.startswith("new_") :]
+    sizes = next((arg for arg in (*given, kwargs.get("size")) if isinstance(arg, (tuple, list))), given)
+    is_sized = result.shape[:1] == (current.size,)
+    mark: Mark = Common.FRESH
+    if name == "randperm" or (
+        name == "randint" and any(isinstance(n, int) and n == current.size > 1 for n in args)
+    ):
+        mark = Common.SHUFFLED
+    elif name in FROM_PYTHON:
+        if sizes and result.numel() == 1 and (count := as_count(scene, sizes[0], result)) is not None:
+            return count.view(result.shape)
+        if is_sized and scene.may_have_made_rows:
+            mark = Rows(current, 0 if result.ndim > 1 else None)
+    elif (axis := axis_of_length(scene, sizes[: result.ndim])) is not None:
+        mark = Rows(current, axis, holds_positions=name == "arange")
+    elif name in _RANDOM and is_sized:
+        mark = Rows(current, None)
+    scene.counts.note_arguments(args)
+    scene.marks.set(result, mark)
+    return result
+
+
+def axis_of_length(scene: Scene, sizes: Sequence[Any]) -> int | None:
+    """Find the one among a new tensor's sizes that is a length of the share."""
+    lengths = [dim for dim, size in enumerate(sizes) if isinstance(size, numbers.Length)]
+    if (
+        not lengths
+        and sizes
+        and isinstance(sizes[0], int)
+        and scene.counts.was_just_read(scene.site, sizes[0])
+    ):
+        lengths = [0]
+    return lengths[0] if len(lengths) == 1 and scene.current.batches else None
+
+
+def spread(scene: Scene, args: tuple[Any, ...]) -> Rows | None:
+    """Return the mark of a shared tensor that is expanded or repeated, if that is for each sample."""
+    if len(args) < 2:
+        return None
+    source, like = args[:2]
+    if isinstance(like, torch.Tensor):
+        rows = scene.marks.get(like)
+        if not isinstance(rows, Rows) or rows.axis is None:
+            return None
+        rows = rows._replace(is_learned=False, holds_positions=False, is_total=False, scale=())
+    else:
+        sizes = like if isinstance(like, (tuple, list)) else args[1:]
+        axis = axis_of_length(scene, sizes) if len(sizes) >= source.ndim else None
+        if axis is None:
+            return None
+        like, rows = sizes, Rows(scene.current, axis)
+    assert rows.axis is not None
+    own_axis = rows.axis - (like.ndim if isinstance(like, torch.Tensor) else len(like)) + source.ndim
+    is_new = own_axis < 0 or source.shape[own_axis] == 1
+    return rows._replace(is_learned=source.requires_grad) if is_new else None
+
+
+def as_count(scene: Scene, number: object, like: torch.Tensor) -> torch.Tensor | None:
+    """Turn a number that is known to count the share's items into a tensor that is marked as a sum."""
+    current = scene.current
+    if not (current.batches and isinstance(number, (int, float))):
+        return None
+    if getattr(number, "power", 0) != 1 and not scene.counts.was_just_read(scene.site, number):
+        return None
+    count = like.new_full((), number)
+    origin = current._replace(is_known=len(current.batches) == 1 and not current.is_joined)
+    scene.marks.set(count, scene.born(Leaf(Kind.SUM, count.clone(), origin, scene.site, has_graph=False)))
+    return count
+
+
+def measured(
+    scene: Scene, site: Site, name: str, tensor: torch.Tensor, rows: Rows, dim: int, size: Any
+) -> Any:
+    """Return the size of rows as a length that can be followed. See Note [Counts].
+
+    `size` is what torch has answered, to the call of this `name` on the axis `dim`.
+    """
+    counts, is_shape, is_total = scene.counts, isinstance(size, torch.Size), name in ("numel", "nelement")
+    if rows.is_selected:
+        counts.note_choice(site)
+    if rows.samples is not None or (rows.axis is None and not is_total):
+        if tensor.ndim and not dim % tensor.ndim:
+            counts.note_sample(site, size[0] if is_shape else size)
+        return size
+    axis = rows.axis or 0
+    if not (is_shape or is_total or dim % tensor.ndim == axis):
+        return size
+    value = size[axis] if is_shape else size
+    elements = size.numel() if is_shape else 0
+    if name != "size" or not is_called_by_torch():  # as in `vmap`, which is no sign of a count in the loss
+        counts.note(
+            site, value, is_tracked=name != "__len__", is_rows=not rows.is_selected, elements=elements
+        )
+    length = numbers.tracked(value, 1, counts)
+    return torch.Size((*size[:axis], length, *size[axis + 1 :])) if is_shape else length
+
+
+def mark_of_read(scene: Scene, lessons: Lessons, tensor: torch.Tensor) -> Rows | Term | Mixed | None:
+    """Return the mark of a tensor whose value the script reads, if it comes from a share."""
+    mark = lessons.mark_of(tensor, "read")
+    if isinstance(mark, Rows) and mark.is_total:
+        total = Rows(mark.origin, None, is_learned=mark.is_learned)
+        return sums.term_for(scene, rules.Pooling(Kind.SUM, total, tensor.shape), tensor, has_graph=False)
+    return None if isinstance(mark, Common) else mark
