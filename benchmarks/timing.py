@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from abreast._torch import modes
+from abreast.loss.watch.calls import Mode
+
 
 def local_clock():
     if torch.accelerator.is_available():
@@ -28,6 +31,12 @@ def loopback_bytes():
     return next(int(row.split()[8]) for name, row in rows.items() if name.strip() == "lo")
 
 
+def leave_modes():
+    """Spares the next contender the watch of an earlier one's run, which switches itself on again."""
+    modes.switch_on(mode := Mode())  # which replaces it
+    modes.switch_off(mode)
+
+
 def take_turns(contenders, rounds, seconds=0.4, warm_up=3):
     """Milliseconds per call, for each contender and round. Every worker must call it."""
     counts = {}
@@ -43,6 +52,7 @@ def take_turns(contenders, rounds, seconds=0.4, warm_up=3):
     names, times = list(contenders), {name: [] for name in contenders}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
+            leave_modes()
             if counts[name] > 1:
                 contenders[name]()  # brings its data back into the cache
             start = clock()
