@@ -47,7 +47,7 @@ def test_verify_passes_a_sound_script_and_leaves_its_checkpoints_alone(tmp_path)
         ("own generator", "chunks", "DIFFERENT.*\n.*a generator of the script's own"),
         ("last bits", "chunks", "SAME"),
         ("dropout", "sharded", "SAME"),
-        ("clamp", "sharded", r"DIFFERENT(.*\n)+.*changes a parameter through"),
+        ("clamp", "sharded", r"has changed a sharded parameter(.*\n)+FAILED"),
         ("none", "split", "SAME"),
         ("mixed features", "split", r"DIFFERENT(.*\n)+.*mixes features"),
         ("last bits", "bitwise", "DIFFERENT.*not bit for bit"),

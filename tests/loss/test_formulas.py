@@ -300,7 +300,11 @@ def test_a_sum_over_its_count_is_a_mean_with_no_loader(count):
     plain, (x, y, _) = mlp(), data(12).tensors
     F.mse_loss(plain(x), y, reduction="sum").div(12).backward()
     with abreast.Run() as run:
-        model, x, y = run.prepare(mlp()), x.chunk(3)[run.rank], y.chunk(3)[run.rank]
+        model, x, y = (
+            run.prepare(mlp()),
+            x.chunk(3)[run.rank].to(run.device),
+            y.chunk(3)[run.rank].to(run.device),
+        )
         run.backward(F.mse_loss(model(x), y, reduction="sum") / count(y))
     assert_close(model[0].weight.grad, plain[0].weight.grad)
 

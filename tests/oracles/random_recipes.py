@@ -158,7 +158,7 @@ class Experts(nn.Module):
 
     def forward(self, pixels):
         x = pixels.flatten(1)
-        gates, chosen = (self.router(x) + torch.randn(len(x), 6)).softmax(1).max(1)
+        gates, chosen = (self.router(x) + torch.randn(len(x), 6).to(x.device)).softmax(1).max(1)
         result = x.new_zeros(len(x), 3)
         for number in chosen.unique():
             result[chosen == number] = self.experts[number](x[chosen == number])

@@ -116,7 +116,9 @@ def check(backend, workers=3, options=SHARDED, **variant):
 
 
 @backends
-@pytest.mark.parametrize("routes", [some_workers_skip, a_block_comes_and_goes, a_block_is_given_up])
+@pytest.mark.parametrize(
+    "routes", [some_workers_skip, a_block_comes_and_goes, pytest.param(a_block_is_given_up, marks=slow)]
+)
 @pytest.mark.parametrize("micro", [pytest.param(None, marks=slow), 2])
 def test_blocks_that_are_skipped(backend, routes, micro):
     check(backend, routes=routes, micro=micro)

@@ -10,10 +10,17 @@ from typing import NamedTuple
 
 import torch
 
+import abreast
 from tests.simdev.library import TORCH, native
 
 _OWN_FILES = ("autocast.py", "collectives.py", "kernels.py")
-_NOT_THE_CALLER = (str(TORCH), *(str(Path(__file__).with_name(name)) for name in _OWN_FILES))
+_WATCH = Path(abreast.__file__).parent / "loss" / "watch"  # two of its files pass the script's calls on
+_NOT_THE_CALLER = (
+    str(_WATCH / "calls.py"),
+    str(_WATCH / "operators.py"),
+    str(TORCH),
+    *(str(Path(__file__).with_name(name)) for name in _OWN_FILES),
+)
 _lines = {"autograd": 0}  # numbered for the C++ part
 _open = []  # the lists of the blocks that are recording, which may be nested
 

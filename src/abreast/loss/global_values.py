@@ -16,8 +16,10 @@ from abreast.comm import Call, Op
 from abreast.comm.topology import Topology
 from abreast.loss.exchange import Exchange
 from abreast.loss.losses import Loss, Position, Verdict
+from abreast.loss.watch.marks import Mixed
 from abreast.loss.watch.program import Node
-from abreast.loss.watch.terms import Formula, Number, Term
+from abreast.loss.watch.sites import NOWHERE
+from abreast.loss.watch.terms import Formula, Leaf, Number, Term
 
 _ON_DEVICE = "has its loss on the device"
 _INVERSES = {"mul": operator.truediv, "div": operator.mul, "add": operator.sub, "sub": operator.add}
@@ -74,8 +76,10 @@ class GlobalValues:
     def write(self, loss: Loss, verdict: Verdict, position: Position, retain_graph: bool) -> bool:
         """Overwrite a loss and the terms that it has a gradient from, and return whether that was done."""
         root, part, pooled, own, self._own = loss.root, verdict.part, verdict.pooled, self._own, None
-        if not isinstance(root, Term) or not _ends_a_batch(position):
+        if root is None or not _ends_a_batch(position):
             return False
+        if isinstance(root, Mixed):  # as under a sequence split, where some workers may have a term instead
+            root = Leaf.shared(loss.tensor.detach(), NOWHERE)
         if pooled is not None:
             values = [] if part is None else part.program.match(pooled.steps, pooled.values)
             values.append((root, pooled.values[-1]))

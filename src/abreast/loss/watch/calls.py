@@ -252,7 +252,8 @@ class Calls:
         )
         leaf.is_learned, leaf.is_declared = True, is_sum
         if not is_sum:
-            leaf.count, leaf.is_flat_when_empty = entropies.count_targets(labels, kwargs), weights is None
+            leaf.count = entropies.count_targets(labels, kwargs)
+            leaf.is_flat_when_empty = weights is None and function in entropies.FLAT_WHEN_EMPTY
             leaf.items = (labels.data_ptr(), labels.numel(), kwargs.get("ignore_index"), id(weights))
             leaf.full_count = None if rows.is_selected else labels.numel()
         self._scene.marks.set(loss, self._scene.born(leaf))

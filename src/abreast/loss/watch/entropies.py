@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 _NAMES = ("cross_entropy", "nll_loss", "linear_cross_entropy")  # the last is new in torch 2.13
 FUNCTIONS = tuple(getattr(F, name) for name in _NAMES if hasattr(F, name))
+FLAT_WHEN_EMPTY = (F.cross_entropy, F.nll_loss)  # with no targets their gradient is 0, and not NaN
 
 
 def labels_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor | None:

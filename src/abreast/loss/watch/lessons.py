@@ -167,6 +167,6 @@ def _lesson_from(mark: Mark | None, tensor: torch.Tensor) -> str | None:
         return "sum" if form.kind is Kind.SUM else "common"
     if form.entropy is not None:
         return "mean over targets"
-    if form.items not in (REGULAR, BY_NUMBER):
+    if form.items not in (REGULAR, BY_NUMBER) or not all(form.conditions):
         return "a formula"
     return "mean if no target is ignored" if form.full else "mean"

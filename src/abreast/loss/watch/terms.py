@@ -115,10 +115,10 @@ class Term:
 
     def overwrite(self, value: Scalar, tensor: torch.Tensor | None) -> None:
         """Put a value into this term's tensor, if that is still alive. `tensor` spares finding it."""
-        if self.home is None or (storage := self.home[0]()) is None:
-            return
-        _, (offset, shape, strides), dtype = self.home
         if tensor is None:
+            if self.home is None or (storage := self.home[0]()) is None:
+                return
+            _, (offset, shape, strides), dtype = self.home
             tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
         if not isinstance(value, torch.Tensor):
             tensor.data.fill_(value)
