@@ -76,13 +76,13 @@ def check(seed):
 
 
 @on(3)
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(20), 84])
 def test_random_losses(seed):
     check(seed)
 
 
 @pytest.mark.slow
 @on(2, 3)
-@pytest.mark.parametrize("seed", range(25, 100))
+@pytest.mark.parametrize("seed", range(20, 100))
 def test_more_random_losses(seed):
     check(seed)

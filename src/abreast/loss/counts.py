@@ -52,7 +52,9 @@ class GlobalNumbers:
             if values != columns[0]:
                 self._unlike_rows.add(key)
             is_count = all(entry.power == 1 for entry in entries)
-            may_be_floored = not is_count or (min(values) <= 1 and key in self._unlike_rows)
+            has_source = len(names) == 2  # the rows, and the one count that it is known to be made from
+            is_floor_likely = min(values) <= 1 and (not is_count or has_source or key in self._unlike_rows)
+            may_be_floored = is_floor_likely or not (is_count or values in columns)
             total, power = _of_unequal(key, values, columns[::-1], may_be_floored)
             if power and _is_in_proportion(values, columns[0], power):
                 self._prove(key, power)

@@ -50,6 +50,10 @@ Readings = list[dict[Hashable, Rows]]
 """What a value may have been computed from, by names that all workers share; the likeliest come first."""
 
 
+class Samples(list[Any]):
+    """A list that is known to have an item for each sample, whatever the items' own lengths."""
+
+
 class _Part(NamedTuple):
     """One worker's value, and what it was computed from."""
 
@@ -182,7 +186,9 @@ def _merge(parts: list[_Part], pad_value: float | None) -> Any:
     if all(value is None for value in values):
         return None
     if all(isinstance(value, (list, tuple)) for value in values) and _holds_samples(parts):
-        return type(first)(item for rows in _real_rows(parts) for item in rows)
+        return (list if isinstance(first, Samples) else type(first))(
+            item for rows in _real_rows(parts) for item in rows
+        )
     keys = [None if (items := children(value)) is None else items.keys() for value in values]
     if all(own is None for own in keys) and not any(isinstance(value, _ARRAYS) for value in values):
         return [part.value for part in parts if _counts(part)]
@@ -275,7 +281,7 @@ def _holds_samples(parts: list[_Part]) -> bool:
     first = parts[0].value
     if hasattr(first, "_fields"):
         return False
-    if any(len(part.value) != len(first) for part in parts):
+    if any(len(part.value) != len(first) for part in parts) or isinstance(first, Samples):
         return True
     has_arrays = any(isinstance(leaf, _ARRAYS) and leaf.ndim for leaf in leaves(first))
     if all(len(part.value) == part.rows for part in parts):

@@ -237,6 +237,9 @@ class Metrics:
                     claims.unknown_batch("gather") if any(part is None for part in parts.values()) else None
                 )
                 value = value if objection else map_tensors(lambda tensor: parts[id(tensor)], value)
+        is_by_sample = all(isinstance(mark, marks.Rows) and mark.samples is not None for mark in known)
+        if type(value) is list and is_by_sample and len(value) == len(known) == origin.size == 1:
+            value = gathering.Samples(value)
         readings = self._readings(origin, is_given=batch is not None)
         return gathering.gather(value, self._topology, readings, objection, way_back, pad_value)
 

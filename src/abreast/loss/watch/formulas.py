@@ -108,6 +108,7 @@ class _Call:
         given, counts = scene.as_given(value), scene.counts
         if isinstance(term := scene.mark_read_as(given), Term) and not (term.is_additive or term.is_global):
             return terms.apply("detach", scene.site, term)
+        source = counts.source_of(scene.site, value)
         if name in ("mul", "div"):
             is_length = isinstance(given, TRACKED) or counts.was_just_read(scene.site, value)
             number = counts.judge(
@@ -119,7 +120,7 @@ class _Call:
             number = Number(value, scene.site, origin, Evidence.CERTAIN, getattr(given, "power", 1))
         else:
             number = Number(value, scene.site, origin)
-        return number._replace(counts=counts.totals(origin), role=name)
+        return number._replace(counts=counts.totals(origin, source), role=name)
 
 
 def _whole_of(scene: Scene, view: torch.Tensor) -> tuple[Term, terms.Layout]:

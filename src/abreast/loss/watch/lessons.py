@@ -93,7 +93,7 @@ class Lessons:
         has_graph = modes.base_of(tensor).grad_fn is not None
         key = f"{scene.site.name} {call} {argument}{' with a graph' * has_graph}"
         if self.is_studying and (mark is not None or not has_graph):
-            self._learn(key, _lesson_from(mark, tensor))
+            self._learn(key, _lesson_from(mark, tensor, may_wait=not self._backwards))
             return mark
         if tensor.requires_grad and not has_graph:
             return None
@@ -147,7 +147,7 @@ _KINDS = {"sum": Kind.SUM} | dict.fromkeys(
 )
 
 
-def _lesson_from(mark: Mark | None, tensor: torch.Tensor) -> str | None:
+def _lesson_from(mark: Mark | None, tensor: torch.Tensor, may_wait: bool) -> str | None:
     if mark is None:
         return "unmarked"
     if isinstance(mark, Rows) and tensor.ndim:
@@ -167,6 +167,6 @@ def _lesson_from(mark: Mark | None, tensor: torch.Tensor) -> str | None:
         return "sum" if form.kind is Kind.SUM else "common"
     if form.entropy is not None:
         return "mean over targets"
-    if form.items not in (REGULAR, BY_NUMBER) or not all(form.conditions):
+    if form.items not in (REGULAR, BY_NUMBER) or (may_wait and not all(form.conditions)):
         return "a formula"
     return "mean if no target is ignored" if form.full else "mean"

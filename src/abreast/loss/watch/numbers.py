@@ -109,6 +109,10 @@ class Read:
         self.is_rows = False  # whether it is the number of samples
         self.is_used = False  # whether a call of torch has had it already, which explains why it was read
 
+    @property
+    def name(self) -> str:
+        return f"{ROWS} at {self.site.name}" if self.is_rows else self.site.name
+
 
 class Counts:
     """The counts that the script has read since its latest batch."""
@@ -188,12 +192,19 @@ class Counts:
             evidence, power = self._compare(value, site, origin.size, divides)
         return Number(plain(value), site, origin, evidence, power)
 
-    def totals(self, origin: Origin) -> dict[str, float]:
+    def source_of(self, site: Site, value: float) -> Read | None:
+        """Return the count that has just been read on this line, if the number is that, or 1 for 0."""
+        latest = self._latest
+        is_beside = latest is not None and latest.site == site and not latest.is_tracked
+        return latest if latest and is_beside and value == max(latest.value, 1) else None
+
+    def totals(self, origin: Origin, source: Read | None = None) -> dict[str, float]:
         """Name the counts that a number could be made from, alike on all workers. The latest comes last."""
         totals: dict[str, float] = {ROWS: origin.size}
+        if source is not None:
+            return totals | {source.name: source.value}
         for read in self.reads:
-            name = f"{ROWS} at {read.site.name}" if read.is_rows else read.site.name
-            totals.pop(name, None)
+            totals.pop(name := read.name, None)
             both = [(f"{name}, in all", totals.pop(f"{name}, in all", 0) + read.value), (name, read.value)]
             totals.update(reversed(both) if read.is_of_sample else both)
         return totals
