@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
 from abreast.errors import MismatchError
+from tests.loss.formulas import LOSSES as FORMULAS
+from tests.loss.formulas import check_exact
 from tests.oracles.plain import (
     Branching,
     Plain,
@@ -194,3 +196,10 @@ def test_a_bad_weight_on_the_device_is_neither_forgotten_nor_saved(tmp_path):
                 model.zero_grad()
                 run.backward(model(x).mean())
     assert not list(tmp_path.iterdir())
+
+
+@on(3, backend="sim")
+@pytest.mark.parametrize("micro", [None, 2])
+@pytest.mark.parametrize("name", ["masked", "ignoring", "two_means", "over_len", "regularised"])
+def test_a_formula_on_the_device(name, micro):
+    check_exact(FORMULAS[name], "unequal", micro)

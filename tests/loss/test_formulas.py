@@ -261,13 +261,6 @@ def test_a_read_that_steers_the_workers_apart_is_named(way):
                 optimizer.step()
 
 
-@on(3, backend="sim")
-@pytest.mark.parametrize("micro", [None, 2])
-@pytest.mark.parametrize("name", ["masked", "ignoring", "two_means", "over_len", "regularised"])
-def test_a_formula_on_the_device(name, micro):
-    check_exact(LOSSES[name], "unequal", micro)
-
-
 @on(3)
 def test_a_resumed_run_needs_no_eager_turn(tmp_path):
     graphs = []
