@@ -191,7 +191,7 @@ def recipe(language):
 def test_the_slurm_recipe_requeues_only_a_job_that_is_out_of_time(tmp_path, task, code):
     """Scripts stand for Slurm's commands. A signalled task takes a while to save, and ends with 0."""
     saves = (
-        "trap 'sleep 0.3; echo saved; exit 0' USR1; echo $$ > task; echo training:; sleep 9 >&- 2>&- & wait"
+        "trap 'sleep 0.3; echo saved; exit 0' USR1; echo $$ > task; sleep 9 >&- 2>&- & echo training:; wait"
     )
     commands = {"srun": task or saves, "scancel": "kill -USR1 $(cat task)", "scontrol": 'echo "$@"'}
     for name, text in commands.items():
@@ -202,6 +202,9 @@ def test_the_slurm_recipe_requeues_only_a_job_that_is_out_of_time(tmp_path, task
         if task is None:
             until_training(batch)
             assert "--signal=B:USR1" in recipe("sh")
+            shells = [psutil.Process(batch.pid), psutil.Process(int((tmp_path / "task").read_text()))]
+            while any(shell.status() != psutil.STATUS_SLEEPING for shell in shells):
+                time.sleep(0.01)  # bash may miss a signal that comes just as it begins to wait
             batch.send_signal(signal.SIGUSR1)
         output, _ = batch.communicate(timeout=20)
     assert (output, batch.returncode) == ("", code) if task else output == "saved\nrequeue 7\n"
