@@ -26,7 +26,7 @@ class Attribution(NamedTuple):
 
     @property
     def candidates(self) -> list[YieldedBatch]:
-        """Those batches, oldest first."""
+        """The batches that the value may have been computed from, oldest first."""
         return sorted(self.origin.batches, key=lambda yielded: yielded.info.name)
 
     @property
@@ -35,7 +35,7 @@ class Attribution(NamedTuple):
 
     @property
     def info(self) -> BatchInfo | None:
-        """The newest candidate's."""
+        """The description of the newest batch that the value may come from."""
         return self.candidates[-1].info if self.origin.batches else None
 
 

@@ -23,8 +23,8 @@ class GlobalNumbers:
 
     def __init__(self) -> None:
         self._proved: dict[Key, int] = {}  # a power, once the shares have differed
-        self._unlike_rows: set[Key] = set()  # those that have been other than the number of samples
         self._assumed: dict[Key, int] = {}  # a power, while they have not
+        self._unlike_rows: set[Key] = set()  # the numbers that have been other than the count of samples
 
     def pool(self, key: Key, entries: Sequence[Entry], rows: float) -> float:
         """Return the global batch's number. That has so many `rows`, also on workers that lack the number."""

@@ -119,7 +119,10 @@ class Part:
 
     @property
     def constants(self) -> Hashable:
-        """Those of a simple loss's numbers that could be counts. Any other may be each worker's own draw."""
+        """The numbers applied to a single mean that all workers must agree on, or None for any other loss.
+
+        They are those that could be counts. Any other number may be each worker's own random draw.
+        """
         if self.chain is None:
             return None
         return tuple(
@@ -132,7 +135,7 @@ class Part:
 
     @property
     def own_leaves(self) -> Collection[Leaf]:
-        """Its leaves, which a simple loss has without a program."""
+        """The sums, means and shared tensors in the loss. For a single mean, no `Program` is built."""
         return self.leaves.values() if self.chain is None else [cast(Leaf, self.chain[-1])]
 
     def has_only(self, key: Key) -> bool:

@@ -1,6 +1,7 @@
-"""From a formula's slopes to the seeds of a worker's sums. See Note [Seeds].
+"""Working out the gradient that each of a worker's sums has in the global batch's loss.
 
-The factor of such a backward pass is its rows, so that a gradient which bypasses the sums counts as a mean's.
+A hook gives it to the sum in backward; see Note [Seeds] in watch/terms.py. The pass as a whole is weighted by
+its number of rows, so that a gradient which bypasses the sums counts as that of a mean.
 """
 
 import torch

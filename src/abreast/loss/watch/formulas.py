@@ -123,11 +123,15 @@ class _Call:
         return number._replace(counts=counts.totals(origin, source), role=name)
 
 
+def _whole_storage(view: torch.Tensor) -> torch.Tensor:
+    return view.new_empty(0).set_(view.untyped_storage())
+
+
 def _whole_of(scene: Scene, view: torch.Tensor) -> tuple[Term, terms.Layout]:
     """Make the term of the unmarked tensor that a view is a part of."""
     base = modes.base_of(view)
     if not fills_its_storage(base):
-        base = view.new_empty(0).set_(view.untyped_storage())
+        base = _whole_storage(view)
     return Leaf.shared(base, scene.site), layout_of(base)
 
 
@@ -182,9 +186,8 @@ def real_part(tensor: torch.Tensor, mark: Mark | None) -> torch.Tensor | None:
 def _with_real_part(scene: Scene, view: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
     """Return what a view's storage would hold without fillers, once the view's own value is `part`."""
     mark = whole[0] if (whole := scene.marks.whole(view)) else scene.marks.get(view)
-    memory = view.new_empty(0).set_(view.untyped_storage())
     before = mark.real if isinstance(mark, (Term, Mixed)) else None
-    real = (memory if before is None else before).flatten().clone()
+    real = (_whole_storage(view) if before is None else before).flatten().clone()
     _shown(real, view).copy_(part)
     return real
 

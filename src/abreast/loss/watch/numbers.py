@@ -161,19 +161,14 @@ class Counts:
 
     def may_be_count(self, site: Site, value: object) -> bool:
         """Say whether a number is a length, or stands on a line whose length has had no use yet."""
-        latest = self._latest
-        is_beside = latest is not None and latest.site == site and not latest.is_tracked
+        is_beside = self._plain_read_at(site) is not None
         return isinstance(value, TRACKED) or (is_beside and isinstance(value, (int, float)))
 
     def was_just_read(self, site: Site, value: float) -> bool:
-        latest = self._latest
-        if (
-            latest is None
-            or latest.is_tracked
-            or (latest.is_length and isinstance(value, float) and value == 1)
-        ):
+        read = self._plain_read_at(site)
+        if read is None or (read.is_length and isinstance(value, float) and value == 1):
             return False
-        return latest.site == site and latest.value == value
+        return read.value == value
 
     def judge(self, value: Any, site: Site, origin: Origin, divides: bool, is_torchs: bool) -> Number:
         """Describe a number by which something is multiplied or divided.
@@ -194,9 +189,13 @@ class Counts:
 
     def source_of(self, site: Site, value: float) -> Read | None:
         """Return the count that has just been read on this line, if the number is that, or 1 for 0."""
+        read = self._plain_read_at(site)
+        return read if read is not None and value == max(read.value, 1) else None
+
+    def _plain_read_at(self, site: Site) -> Read | None:
+        """Return the latest count, if this line has read it as a plain number and nothing has used it."""
         latest = self._latest
-        is_beside = latest is not None and latest.site == site and not latest.is_tracked
-        return latest if latest and is_beside and value == max(latest.value, 1) else None
+        return latest if latest is not None and latest.site == site and not latest.is_tracked else None
 
     def totals(self, origin: Origin, source: Read | None = None) -> dict[str, float]:
         """Name the counts that a number could be made from, alike on all workers. The latest comes last."""
