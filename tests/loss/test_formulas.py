@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from tests.loss.formulas import (
     errors,
     labels,
     train,
+    weighted,
 )
 from tests.oracles.plain import assert_close, mlp
 from tests.recipes.script import PlainRun
@@ -56,26 +58,6 @@ def test_one_divisor_waits_for_the_last_micro_batch(name, shares):
 def test_several_divisors_are_refused_in_micro_batches(name):
     with pytest.raises(abreast.AbreastError, match="not in proportion"):
         check_exact(LOSSES[name], "equal", micro=2)
-
-
-@on(3)
-@pytest.mark.parametrize("name", ["masked", "summed", "ignoring", "other_items", "dice"])
-@pytest.mark.parametrize(
-    "options", [{"shard_parameters": True}, {"shard_optimizer": True, "transport": "torch"}], ids=str
-)
-def test_a_formula_with_sharding(name, options):
-    check_exact(LOSSES[name], "unequal", **options)
-    if name in ONE_DIVISOR:
-        check_exact(LOSSES[name], "unequal", micro=2, **options)
-
-
-@on(3)
-@pytest.mark.parametrize("name", ["masked", "summed", "dice"])
-def test_a_formula_of_a_compiled_models_output(name):
-    torch.compiler.reset()
-    check_exact(
-        LOSSES[name], "equal", wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)
-    )
 
 
 @on(3)
@@ -324,3 +306,32 @@ def test_a_term_whose_graph_was_retained_goes_into_another_formula():
 
     with abreast.Run() as run:
         assert_close(gradient(run), gradient(PlainRun()))
+
+
+@on(3)
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda out, *_: out.square().sum() / torch.tensor(out.shape).prod(),
+        lambda out, y, *_: weighted(out, y, torch.from_numpy(np.tile([0.0, 1.0], (y.size(0), 1))).to(y)),
+    ],
+)
+def test_a_count_that_was_made_out_of_sight_is_refused(loss_of):
+    with pytest.raises(abreast.AbreastError, match="may count this worker's samples"):
+        check_exact(loss_of, "equal")
+
+
+@on(3)
+@pytest.mark.parametrize("shares", ["equal", "unequal"])
+def test_a_term_whose_factor_starts_at_zero_gets_its_global_value(shares):
+    def printed(run):
+        model, loader = run.prepare(mlp(), DataLoader(data(SHARES[shares][0]), SHARES[shares][1]))
+        values = []
+        for turn, (x, y, _) in enumerate(loader):
+            fit, divergence = F.mse_loss(out := model(x), y), out.square().sum() / x.size(0)
+            run.backward(loss := fit + turn / 10 * divergence + 0 * out.sum())
+            values += [loss.item(), fit.item(), divergence.item()]
+        return values, model[0].weight.grad
+
+    with abreast.Run() as run:
+        assert_close(printed(run), printed(PlainRun()))

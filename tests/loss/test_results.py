@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import abreast
 from tests.loops.script import batches, net, points
-from tests.oracles.plain import assert_close, cli, size
+from tests.loss.formulas import LOSSES, data
+from tests.oracles.plain import assert_close, cli, mlp, size
 from tests.support.pool import on
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -241,3 +242,22 @@ def test_an_encoder_keeps_its_fast_path():
             encoder, loader = run.prepare(encoder, DataLoader(TensorDataset(x, is_padding), 6))
             for own, mask in loader:
                 assert_close(run.gather(encoder(own, src_key_padding_mask=mask)), expected)
+
+
+@on(1, 3)
+@pytest.mark.parametrize("skips_fillers", [False, True])
+@pytest.mark.parametrize("name", ["root_of_a_mean", "dice", "other_items"])
+def test_a_meter_takes_each_formula_over_its_whole_batch(name, skips_fillers):
+    def measure(run):
+        (model, loader), meter = run.prepare(mlp(), DataLoader(data(16), 7)), run.meter()
+        for _ in range(2):
+            for x, y, mask in loader:
+                if not skips_fillers or getattr(loader, "num_real", 1):
+                    meter.add(LOSSES[name](model(x), y, mask, model))
+            found = meter.compute()
+        return found
+
+    model, parts = mlp(), list(DataLoader(data(16), 7))
+    with abreast.Run() as run, torch.no_grad():
+        expected = sum(LOSSES[name](model(x), y, mask, model) * len(x) for x, y, mask in parts) / 16
+        assert_close(measure(run), expected)

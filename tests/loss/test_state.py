@@ -62,13 +62,16 @@ def test_state_that_follows_the_share_is_refused_and_cured_by_sums(in_buffer):
 
 
 @on(3)
-@pytest.mark.parametrize("count", [lambda x: len(x), lambda x: x.size(0), lambda x: (x[:, 0] > -9).sum()])
-def test_a_counter_that_the_script_adds_up_is_left_alone(count, tmp_path):
+@pytest.mark.parametrize("count", [len, lambda x: x.size(0), lambda x: (x[:, 0] > -9).sum()])
+@pytest.mark.parametrize("samples", [17, 21])
+def test_a_counter_that_the_script_adds_up_is_left_alone(count, samples, tmp_path):
     model = mlp()
     model.register_buffer("seen", torch.zeros((), dtype=torch.long))
     with abreast.Run() as run:
         model, optimizer, loader = run.prepare(
-            model, torch.optim.SGD(model.parameters(), 0.1), DataLoader(data(17), 7)
+            model,
+            torch.optim.SGD(model.parameters(), 0.1),
+            DataLoader(data(samples), 7 if samples == 17 else 6),
         )
         for x, y, _ in loader:
             model.seen += count(x)
@@ -77,7 +80,8 @@ def test_a_counter_that_the_script_adds_up_is_left_alone(count, tmp_path):
         with pytest.raises(abreast.AbreastError, match="the buffer seen follows"):
             run.save(tmp_path)
         dist.all_reduce(model.seen)
-    assert model.seen == 17
+        run.save(tmp_path)
+    assert model.seen == samples
 
 
 @on(2)
@@ -130,6 +134,27 @@ def test_a_module_that_mixes_samples_only_now_and_then_is_refused(decides):
         torch.manual_seed(0)
         for x, y, _ in loader:
             run.backward(F.mse_loss(model(x), y))
+
+
+class MixesOnRequest(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.share = mlp(), 0.0
+
+    def forward(self, x, mixes=False):
+        return self.inner(x + x.flip(0) if mixes or self.share else x)
+
+
+@on(3)
+@pytest.mark.parametrize("way", ["attribute", "argument"])
+def test_a_module_that_is_told_to_mix_samples_later_is_refused(way):
+    with abreast.Run() as run:
+        model, loader = run.prepare(MixesOnRequest(), DataLoader(data(36), 6))
+        with pytest.raises(abreast.AbreastError, match="another place in the batch"):
+            for turn, (x, y, _) in enumerate(loader):
+                model.share = 0.5 * (turn > 2 and way == "attribute")
+                run.backward(F.mse_loss(model(x, turn > 2 and way == "argument"), y))
+        assert turn == 3
 
 
 @on(3)

@@ -64,6 +64,10 @@ class Origin(NamedTuple):
         return self.has_filler and not self.has_real
 
     @property
+    def is_one_of_several(self) -> bool:
+        return any(batch.is_one_of_several for batch in self.batches)
+
+    @property
     def newest_pass(self) -> Pass | None:
         return max(self.batches, key=lambda batch: batch.number).origin if self.batches else None
 

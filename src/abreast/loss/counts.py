@@ -36,35 +36,38 @@ class GlobalNumbers:
         )
 
     def _pool(self, key: Key, entries: Sequence[Entry]) -> float:
+        """Pool a number by the counts that all its workers have read, of which the rows come first."""
         values = [entry.value for entry in entries]
         if len(values) == 1:
             return values[0]
         names = [name for name in entries[0].counts if all(name in entry.counts for entry in entries)]
-        columns = [[entry.counts[name] for entry in entries] for name in names]
-        floored = [
-            column
-            for name, column in zip(names, columns, strict=True)
-            if max(column) <= 1 and not name.startswith(ROWS)
-        ]
-        if floored and set(values) == {1} and key[0].startswith("the divisor"):
-            return max(sum(floored[-1]), 1)  # it is max(count, 1), of counts that are 0 or 1
+        columns = {name: [entry.counts[name] for entry in entries] for name in names}
         if len(set(values)) > 1:
-            if values != columns[0]:
-                self._unlike_rows.add(key)
-            is_count = all(entry.power == 1 for entry in entries)
-            has_source = len(names) == 2  # the rows, and the one count that it is known to be made from
-            is_floor_likely = min(values) <= 1 and (not is_count or has_source or key in self._unlike_rows)
-            may_be_floored = is_floor_likely or not (is_count or values in columns)
-            total, power = _of_unequal(key, values, columns[::-1], may_be_floored)
-            if power and _is_in_proportion(values, columns[0], power):
-                self._prove(key, power)
-            return total
-        if not any(len(set(column)) == 1 for column in columns) and not all(entry.power for entry in entries):
+            return self._of_differing(key, entries, list(columns.values()))
+        small = [own for name, own in columns.items() if max(own) <= 1 and not name.startswith(ROWS)]
+        if small and values[0] == 1 and key[0].startswith("the divisor"):
+            return max(sum(small[-1]), 1)  # it is max(count, 1), of counts that are 0 or 1
+        if all(len(set(own)) > 1 for own in columns.values()) and not all(entry.power for entry in entries):
             self._prove(key, 0)  # all that it could be made from has differed
             return values[0]
-        return self._of_equal(key, entries, columns)
+        return self._of_equal(key, entries, list(columns.values()))
+
+    def _of_differing(self, key: Key, entries: Sequence[Entry], columns: list[list[float]]) -> float:
+        """Pool a number that differs, and so is a count, perhaps with a floor as in `max(count, 1)`."""
+        values, rows = [entry.value for entry in entries], columns[0]
+        if values != rows:
+            self._unlike_rows.add(key)
+        is_count = all(entry.power == 1 for entry in entries)
+        has_source = len(columns) == 2  # the rows, and the one count that it is known to be made from
+        is_floor_likely = min(values) <= 1 and (not is_count or has_source or key in self._unlike_rows)
+        may_be_floored = is_floor_likely or not (is_count or values in columns)
+        total, power = _total_of(key, values, columns[::-1], may_be_floored)
+        if power and _is_in_proportion(values, rows, power):
+            self._prove(key, power)
+        return total
 
     def _of_equal(self, key: Key, entries: Sequence[Entry], columns: list[list[float]]) -> float:
+        """Pool a number that all have alike, by what earlier shares have proved, or else by its evidence."""
         value, powers = entries[0].value, {entry.power for entry in entries}
         power = self._proved.get(key, powers.pop() if len(powers) == 1 else 0)
         if power is None:
@@ -97,7 +100,7 @@ def _is_of_rows(entry: Entry, power: int) -> bool:
     return count > 0 and math.isclose(count / entry.rows, round(count / entry.rows)) and count not in others
 
 
-def _of_unequal(
+def _total_of(
     key: Key, values: list[float], columns: list[list[float]], may_be_floored: bool
 ) -> tuple[float, int]:
     """Find the count that numbers were made from, and make the same of its total. Return its power too.

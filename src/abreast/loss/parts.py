@@ -12,6 +12,7 @@ from abreast._util.scalars import Scalar
 from abreast.loss import claims
 from abreast.loss.batches import Origin
 from abreast.loss.counts import Entry
+from abreast.loss.watch import terms
 from abreast.loss.watch.marks import Mixed
 from abreast.loss.watch.numbers import Counts
 from abreast.loss.watch.program import Key, Program, evaluate
@@ -25,6 +26,11 @@ _HIDDEN = (
     "not known to be one mean or one sum; pass weight= to run.backward, with the count of the items in its "
     "mean, or "
     'reduction="sum". If it has several terms, compute them outside'
+)
+_UNSEEN_COUNT = (
+    "{site} divides a sum by a tensor that may count this worker's samples, but comes from outside torch, as "
+    "from a NumPy mask; take its total with run.sum. If it is the same for any batch, give it as a Python "
+    "number"
 )
 
 
@@ -101,13 +107,22 @@ class Part:
         self.applied: dict[Key, Scalar] | None = None  # what its backward pass has multiplied each sum by
         self.weight: Scalar | None = None  # in a window of several batches
         self._choices, self._has_read_a_result = counts.choices, counts.has_read_a_result
+        self._is_one_of_several = origin.is_one_of_several
         self._may_have_counted = counts.has_lists or bool(counts.reads)
         self._has_found_none = any(not read.value for read in counts.reads)
 
     @functools.cached_property
     def program(self) -> Program:
+        """The loss's formula, with the terms that have a factor of 0 and that the script may yet print.
+
+        Those are left out where they could differ by worker, or would take part in choosing a divisor.
+        """
         assert isinstance(self.root, Term)
-        return Program(self.root)
+        program = Program(self.root)
+        if self.chain is not None or self._choices or self._is_one_of_several:
+            return program
+        zeroed = [leaf.zeroed for leaf in program.leaves.values() if leaf.zeroed and leaf.zeroed.is_held]
+        return Program(terms.beside(self.root, zeroed)) if zeroed else program
 
     @functools.cached_property
     def checksum(self) -> int:
@@ -151,6 +166,8 @@ class Part:
                 return claims.unknown_batch("backward")
             if self.rows and leaf.is_hidden:
                 return _HIDDEN.format(site=leaf.site)
+            if self.rows and leaf.may_be_count and self.program.powers.get(id(leaf)):
+                return _UNSEEN_COUNT.format(site=leaf.site)
         return None
 
     def is_real(self, leaf: Leaf) -> bool:
@@ -202,7 +219,7 @@ class Part:
             tuple(value.shape),
             value.is_floating_point() or leaf.kind is Kind.MEAN,
             is_shared(leaf),
-            leaf.has_graph and not leaf.is_zero,
+            leaf.has_graph and leaf.zeroed is None,
             self.is_real(leaf),
             leaf.kind is not Kind.MEAN or leaf.is_flat_when_empty or leaf.full_count is not None,
             leaf.other_axes,
@@ -248,7 +265,7 @@ class Part:
         """Turn what each sum is to be multiplied by into the gradients of the leaves. See Note [Seeds]."""
         seeds = []
         for key, leaf in self.leaves.items():
-            if not leaf.has_graph or leaf.is_zero:
+            if not leaf.has_graph or leaf.zeroed is not None:
                 continue
             value, count = leaf.value, self.count_of(leaf) if means.get(key, True) else None
             if key not in factors or not self.is_real(leaf):

@@ -66,7 +66,7 @@ def weigh(
             form.kind is Kind.SUM and call == "backward" and _adds_up(mark),
             form.is_flat_when_empty,
         )
-        if getattr(mark, "is_zero", False):
+        if isinstance(mark, Leaf) and mark.zeroed is not None:
             own = 0.0
         elif form.kind is Kind.MEAN:
             own = form.weight(origin)

@@ -1,6 +1,7 @@
 """A running mean over batches."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,11 +9,15 @@ import torch
 
 from abreast._util.scalars import Scalar, Unread, is_known_to_be
 from abreast.comm import Call, Op
+from abreast.errors import AbreastError
 from abreast.loss import claims
+from abreast.loss.parts import Part
 from abreast.loss.weights import Weighing, Weight
 from abreast.metrics import exact_mean
 from abreast.metrics import gather as gathering
-from abreast.metrics.pooling import Metrics
+from abreast.metrics.pooling import Metrics, needs_exchange
+
+_Call = tuple[tuple[int, ...], int]  # of `add`, named alike on all workers: its batch, and its number there
 
 
 class Meter:
@@ -26,14 +31,23 @@ class Meter:
         self._total: torch.Tensor | None = None
         self._weight: Scalar = 0.0
         self._claims: set[Hashable] = set()
+        self._num_added = Counter[Hashable]()  # of each batch's terms
+        self._formulas: dict[_Call, Part] = {}  # whose sums have yet to be exchanged
 
     def add(self, value: Any, weight: Weight | None = None, *, batch: object = None) -> None:
         """Add a value that is a mean over `weight` items, as in `Run.mean`. It does not communicate."""
         with self._metrics.watch.paused():
-            self._add(value, self._metrics.weigh(value, weight, batch, "meter.add", self._unread))
+            weighing = self._metrics.weigh(value, weight, batch, "meter.add", self._unread)
+            self._claims.update(weighing.claims)
+            if (part := self._metrics.as_part(value, weight, batch)) is not None:
+                name = max(yielded.info.name for yielded in part.root.origin.batches)
+                self._num_added[name] += 1
+            if needs_exchange(part):
+                self._formulas[name, self._num_added[name]] = part
+            else:
+                self._add(value, weighing)
 
     def _add(self, value: Any, weighing: Weighing) -> None:
-        self._claims.update(weighing.claims)
         if is_known_to_be(weighing.weight, 0):
             return
         tensor = gathering.as_tensor(value)
@@ -52,14 +66,31 @@ class Meter:
 
     def _compute(self) -> torch.Tensor:
         (mean, weight), workers = self._own_mean(), self._metrics.workers
-        everyone = workers.all_gather_object(Call(Op.MEAN, "of a meter"), (mean, weight, self._claims))
-        claims.check({claim for _, _, stated in everyone.values() for claim in stated}, "meter.add")
-        if any(math.isnan(other) for _, other, _ in everyone.values()):
+        message = ((mean, weight), self._claims, list(self._formulas))
+        everyone = workers.all_gather_object(Call(Op.MEAN, "of a meter"), message).values()
+        claims.check({claim for _, stated, _ in everyone for claim in stated}, "meter.add")
+        if any(math.isnan(other) for (_, other), _, _ in everyone):
             raise ValueError("a meter got a weight that is not valid; give the count of items, 0 or more")
-        return self._metrics.weighted_mean(0.0, [other[:2] for other in everyone.values()])
+        if calls := {call for *_, others in everyone for call in others}:
+            self._add_formulas(sorted(calls))
+            return self._compute()
+        return self._metrics.weighted_mean(0.0, [part for part, *_ in everyone])
+
+    def _add_formulas(self, calls: list[_Call]) -> None:
+        """Work each batch's formula out on the global batch, and let worker 0 add it for all."""
+        for name, number in calls:
+            part = self._formulas.pop((name, number), None)
+            if (pooled := self._metrics.pool(part, part is None and number <= self._num_added[name])) is None:
+                raise AbreastError(
+                    "a meter got a formula over sums that not all workers have added alike; on every worker, "
+                    "add run.mean(value) in its place"
+                )
+            if self._metrics.workers.rank == 0:
+                self._add(pooled.values[-1], Weighing(pooled.rows))
 
     def reset(self) -> None:
         self._shape, self._total, self._weight, self._claims = None, None, 0.0, set()
+        self._num_added, self._formulas = Counter(), {}
 
     def _pool(self, tensor: torch.Tensor, weighing: Weighing) -> None:
         own = weighing.weight

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from abreast.errors import AbreastError
 from abreast.loss import claims, weights
 from abreast.loss.attribution import Attribution, BatchAttributor
 from abreast.loss.batches import Origin, YieldedBatch
-from abreast.loss.exchange import Exchange, Place
+from abreast.loss.exchange import Exchange, Place, Pooled
 from abreast.loss.parts import Part
 from abreast.loss.results import Results
 from abreast.loss.running_loops import RunningLoops
@@ -145,12 +145,11 @@ class Metrics:
             )
         else:
             own = (value.shape, None)
-        part = self._as_part(value) if weight is None and batch is None else None
-        is_formula = part is not None and isinstance(part.root, Term) and not form_of(part.root).is_exact
-        message = (own, weighing.claims | {_IS_FORMULA} if is_formula else weighing.claims)
+        part = self.as_part(value, weight, batch)
+        message = (own, weighing.claims | {_IS_FORMULA} if needs_exchange(part) else weighing.claims)
         everyone = self.workers.all_gather_object(Call(Op.MEAN), message).values()
         claims.check(stated := {claim for _, others in everyone for claim in others}, "mean")
-        if _IS_FORMULA in stated and (pooled := self.exchange.pool([], part, part is None, _ANYWHERE)):
+        if _IS_FORMULA in stated and (pooled := self.pool(part, part is None)):
             result: torch.Tensor = pooled.values[-1].detach().reshape(value.shape).to(value, copy=True)
             return result
         parts = [part for part, _ in everyone]
@@ -160,12 +159,17 @@ class Metrics:
         gathering.check_same_shape(shapes)
         return device_mean(self.workers, value, weighing, shapes[0])
 
-    def _as_part(self, value: Any) -> Part | None:
-        """Return a value as a part of the global batch's, if it is a term of one share."""
+    def pool(self, part: Part | None, is_weighed: bool) -> Pooled | None:
+        """Work a formula out on the global batch, as `Exchange.pool` does. Every worker calls it."""
+        return self.exchange.pool([], part, is_weighed, _ANYWHERE)
+
+    def as_part(self, value: Any, weight: Weight | None, batch: object) -> Part | None:
+        """Return a value as a part of the global batch's, if it is a term of one share and has no weight."""
         scene = self.watch.scene
-        term = (
-            scene.marks.get(value) if isinstance(value, torch.Tensor) and value.is_floating_point() else None
-        )
+        if weight is not None or batch is not None:
+            return None
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        term = scene.marks.get(value) if is_float else None
         if not isinstance(term, Term) or term.is_global or term.is_own or self._obstacle_to_coupling("mean"):
             return None
         is_of_share = term.origin.is_piece and term.origin.is_known and not term.origin.is_joined
@@ -291,6 +295,14 @@ class Metrics:
         is_doubtful = scene.saw_other_data or (is_training and not may_be_read)
         digest = zlib.crc32(repr(plain.tolist()).encode()) if call != "sum" else info.is_filler
         return {claims.Beside(info.name, info.is_filler, bool(is_doubtful), digest)}
+
+
+def needs_exchange(part: Part | None) -> TypeGuard[Part]:
+    """Say whether a part is a formula for which a weighted mean of the workers' values would be wrong."""
+    if part is None or not isinstance(part.root, Term):
+        return False
+    form = form_of(part.root)
+    return not form.is_exact or bool(form.full)
 
 
 def _turns_used(own: Pass) -> list[int]:

@@ -10,6 +10,7 @@ from abreast.layers.model_layers import ModelLayers
 from abreast.loss import claims
 from abreast.loss.watch.loop import LoopWatch
 from abreast.loss.watch.marks import Common, Mixed, follows_share
+from abreast.loss.watch.terms import Term
 from abreast.run.registry import Registry
 from abreast.step.replica_check import ReplicaCheck
 
@@ -74,12 +75,21 @@ class BufferCheck:
         if difference := self._replicas.compare(call, floats):
             raise self._refusal(buffers[int(difference[0])])
         others = [buffer for buffer in buffers if not buffer.is_floating_point()]
-        everyone = self._workers.all_gather_object(
-            call, checksums(others).tolist(), usually_equal=True
-        ).values()
-        for buffer, *sums in zip(others, *everyone, strict=False):
+        totals = [n for n, buffer in enumerate(buffers) if self._is_total_of_share(buffer)]
+        message = (checksums(others).tolist(), totals)
+        everyone = self._workers.all_gather_object(call, message, usually_equal=True).values()
+        for buffer, *sums in zip(others, *(own for own, _ in everyone), strict=False):
             if len(set(sums)) > 1:
                 raise self._refusal(buffer)
+        if totals := [number for _, own in everyone for number in own]:
+            raise self._refusal(buffers[totals[0]])
+
+    def _is_total_of_share(self, buffer: torch.Tensor) -> bool:
+        """Say whether a buffer is a total that the script has yet to add up, even if all workers' agree."""
+        mark = self._watch.scene.marks.get(buffer)
+        if not isinstance(mark, (Term, Mixed)) or not follows_share(mark):
+            return False
+        return any(batch.origin.source.plan.size > 1 for batch in mark.origin.batches)
 
     def _refusal(self, buffer: torch.Tensor) -> AbreastError:
         names = (

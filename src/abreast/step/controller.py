@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -35,6 +34,7 @@ from abreast.step.planner import BackwardPlanner
 from abreast.step.replica_check import ReplicaCheck
 from abreast.step.shared_draws import SharedDraws
 from abreast.step.unprepared_parameters import UnpreparedParameters
+from abreast.step.update_counter import UpdateCounter
 
 
 class Phase(enum.Enum):
@@ -93,9 +93,7 @@ class StepController:
         self._plan: BackwardPlan | None = None  # of the running backward pass
         self._sequence_was_split = False  # since the last backward pass
         self._has_sparse_gradients = False
-        self._stepped: set[PreparedOptimizer] = set()  # those that have had their part in this update
-        self._stepped_since_reduction: set[PreparedOptimizer] = set()
-        self._stepped_ever: set[PreparedOptimizer] = set()
+        self._updates = UpdateCounter(registry, progress)
 
     @property
     def phase(self) -> Phase:
@@ -231,7 +229,7 @@ class StepController:
         if reduction is None:
             return
         self._phase_outside_windows = Phase.REDUCED
-        self._stepped_since_reduction.clear()
+        self._updates.stepped_since_reduction.clear()
         self._has_sparse_gradients |= bool(reduction.sparse)
         self.planner.values.after_reduction(reduction.loss)
         self._layers.align_buffers(reduction.source, includes_others=self.planner.losses.is_per_worker)
@@ -257,7 +255,7 @@ class StepController:
 
     def begin_turn(self) -> None:
         self._draws.begin_turn()
-        self._stepped.clear()
+        self._updates.begin_turn()
 
     def reduce_open_windows(self, turn: int) -> None:
         """Take part in the others' reduction, on a worker that has skipped its last backward pass."""
@@ -295,13 +293,13 @@ class StepController:
         self._draws.begin_step()
         if self._loss_scale is None or self._loss_scale.allows_step(parameters):
             result = self._apply(prepared, closure, options)
-            self._count_update(prepared)
+            self._updates.count(prepared)
         else:
             prepared.skip()
         self._phase_outside_windows = Phase.IDLE
         self._progress.steps += 1
         self._draws.end_step()
-        self._stepped_since_reduction.add(prepared)
+        self._updates.stepped_since_reduction.add(prepared)
         self._tracker.after_update()
         for observer in self._observers:
             observer.after_step(optimizer)
@@ -309,7 +307,7 @@ class StepController:
 
     def awaits_step(self, prepared: PreparedOptimizer) -> bool:
         """Say whether there has been a reduction since this optimizer's last step."""
-        return prepared not in self._stepped_since_reduction
+        return prepared not in self._updates.stepped_since_reduction
 
     def check_reduced(self, call: str) -> None:
         if self.phase is Phase.ACCUMULATING:
@@ -321,22 +319,11 @@ class StepController:
     # Resuming and closing
 
     def state_dict(self) -> dict[str, Any]:
-        optimizers = self._registry.optimizers
-        return {
-            "updates": self._progress.updates,
-            "steps": self._progress.steps,
-            **self._draws.state_dict(),
-            "stepped": [prepared in self._stepped_since_reduction for prepared in optimizers],
-            "stepped_ever": [prepared in self._stepped_ever for prepared in optimizers],
-        }
+        return self._updates.state_dict() | self._draws.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizers = self._registry.optimizers
-        self._progress.updates, self._progress.steps = state["updates"], state["steps"]
+        self._updates.load_state_dict(state)
         self._draws.load_state_dict(state)
-        self._stepped = set()
-        self._stepped_since_reduction = set(itertools.compress(optimizers, state["stepped"]))
-        self._stepped_ever = set(itertools.compress(optimizers, state["stepped_ever"]))
 
     def interrupt(self) -> None:
         """End all passes and forget open windows, because another state is about to be loaded."""
@@ -401,9 +388,9 @@ class StepController:
             self._progress.backwards and self.awaits_step(prepared)
         ):
             self._tracker.train_without_backward()
-        if prepared not in self._stepped_ever or not self.awaits_step(prepared):
+        if prepared not in self._updates.stepped_ever or not self.awaits_step(prepared):
             self._replicas.check_gradients(parameters, prepared.number)
-            self._stepped_ever.add(prepared)
+            self._updates.stepped_ever.add(prepared)
 
     def _apply(self, prepared: PreparedOptimizer, closure: Closure | None, options: dict[str, Any]) -> Any:
         global_closure = None if closure is None else lambda: self._closures.pool_for_search(closure())
@@ -412,10 +399,3 @@ class StepController:
             with in_fixed_order():
                 return prepared.apply(global_closure, options)
         return prepared.apply(global_closure, options)
-
-    def _count_update(self, prepared: PreparedOptimizer) -> None:
-        """Count a step. Optimizers that each step once in a turn make one update."""
-        if not self._stepped or prepared in self._stepped:
-            self._progress.updates += 1
-            self._stepped.clear()
-        self._stepped.add(prepared)

@@ -6,7 +6,7 @@ It stays on from a run's first batch or forward, except inside the run's own cal
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -25,6 +25,7 @@ from abreast.loss.watch.scene import Scene
 from abreast.loss.watch.sites import calling_site
 from abreast.loss.watch.terms import Kind, Leaf, Term
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Options = dict[str, Any]
@@ -114,7 +115,7 @@ class Calls:
             scene.marks.set(shared, term := scene.born(Leaf.shared(shared, site)))
             marks = [term]
         if self._is_common(name, tensors, marks):
-            return self._compute_in_common(function, args, kwargs, marks)
+            return self._mark_common(name, tensors, marks, function(*args, **kwargs))
 
         if name not in _ARITHMETIC:
             scene.counts.note_arguments((*args, *kwargs.values()))
@@ -177,22 +178,12 @@ class Calls:
         is_count = isinstance(mark, Term) and divisor.numel() == 1 and not self._scene.may_mix(mark.origin)
         return divisor.masked_fill(divisor == 0, 1) if is_count else divisor
 
-    def _compute_in_common(
-        self, function: Function, args: Args, kwargs: Options, marks: list[Mark | None]
-    ) -> Any:
-        """Run a call whose arguments all workers have alike."""
-        scene, name = self._scene, _name_of(function)
-        result = function(*args, **kwargs)
-        passed: Common | None = next(
-            (own for own in (Common.GATHERED, Common.SHUFFLED) if own in marks), None
-        )
-        if all(mark is Common.FRESH for mark in marks):
-            passed = Common.FRESH
-        if name in ("roll", "flip") and not result.is_floating_point():
-            passed = Common.SHUFFLED
+    def _mark_common(self, name: str, inputs: list[torch.Tensor], marks: list[Mark | None], result: T) -> T:
+        """Mark the result of a call whose arguments all workers have alike."""
+        scene = self._scene
         for output in tensors_in(result):
             if modes.base_of(output) is output and not isinstance(output, torch.nn.Parameter):
-                mark = passed or (Common.SEEN if output.grad_fn is not None else None)
+                mark = crossings.mark_of_common(scene, name, inputs, marks, output)
                 if mark is not None and not isinstance(scene.marks.get(output), Term):
                     scene.marks.set(output, mark)
         return result
@@ -288,11 +279,12 @@ class Calls:
         return crossings.mark_new(self._scene, name, args, kwargs, result)
 
     def measure(self, function: Function, args: Args, kwargs: Options) -> Any:
-        size, rows = function(*args, **kwargs), self._scene.marks.get(args[0])
+        size, tensor = function(*args, **kwargs), args[0]
+        rows = self._lessons.look_up(tensor, "size", tensor.ndim) if tensor.ndim else None
         if not isinstance(rows, Rows) or not rows.origin.batches or (site := calling_site()) is None:
             return size
         dim = (*args[1:], kwargs.get("dim"))[0] or 0
-        return crossings.measured(self._scene, site, _name_of(function), args[0], rows, dim, size)
+        return crossings.measured(self._scene, site, _name_of(function), tensor, rows, dim, size)
 
     def read(self, function: Function, args: Args, kwargs: Options) -> Any:
         result = function(*args, **kwargs)
@@ -323,7 +315,8 @@ class Calls:
         """Mark the results of `autograd.grad`. That of rows is rows, as in a gradient penalty."""
         gradients, scene = self._unwatched(function, args, kwargs), self._scene
         scene.site = calling_site() or scene.site
-        source = next((mark for t in tensors_in(args[0]) if follows_share(mark := scene.marks.get(t))), None)
+        marks = (self._lessons.mark_of(tensor, "grad", n) for n, tensor in enumerate(tensors_in(args[0])))
+        source = next(filter(follows_share, marks), None)
         for tensor, gradient in zip(tensors_in(args[1]), gradients, strict=False):
             if gradient is not None and isinstance(source, (Rows, Term, Mixed)):
                 scene.marks.set(gradient, self._mark_of_gradient(source, scene.marks.get(tensor), gradient))

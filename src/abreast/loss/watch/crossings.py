@@ -39,6 +39,8 @@ def mark_new(
             return count.view(result.shape)
         if is_sized and scene.may_have_made_rows:
             mark = Rows(current, 0 if result.ndim > 1 else None)
+        elif any(isinstance(size, numbers.Length) for size in sizes):
+            mark = Common.SIZED
     elif (axis := axis_of_length(scene, sizes[: result.ndim])) is not None:
         mark = Rows(current, axis, holds_positions=name == "arange")
     elif name in _RANDOM and is_sized:
@@ -46,6 +48,27 @@ def mark_new(
     scene.counts.note_arguments(args)
     scene.marks.set(result, mark)
     return result
+
+
+def mark_of_common(
+    scene: Scene,
+    name: str,
+    inputs: Sequence[torch.Tensor],
+    marks: Sequence[Mark | None],
+    output: torch.Tensor,
+) -> Common | None:
+    """Return the mark of what a call has made of tensors that come from no share."""
+    if name in ("roll", "flip") and not output.is_floating_point():
+        return Common.SHUFFLED
+    for passed in (Common.GATHERED, Common.SHUFFLED, Common.SIZED):
+        if passed in marks and not (passed is Common.SIZED and output.requires_grad):
+            return passed
+    is_sized = inputs[0].shape[:1] == (scene.current.size,) and not scene.may_mix(scene.current)
+    if name in ("sum", "count_nonzero") and is_sized and not output.requires_grad:
+        return Common.SIZED
+    if all(mark is Common.FRESH for mark in marks):
+        return Common.FRESH
+    return None if output.grad_fn is None else Common.SEEN
 
 
 def axis_of_length(scene: Scene, sizes: Sequence[Any]) -> int | None:

@@ -10,7 +10,7 @@ from abreast._util.nested import map_tensors, tensors_in
 from abreast.loss.batches import NO_BATCH, Origin, joined_origin
 from abreast.loss.watch import terms
 from abreast.loss.watch.facts import Facts
-from abreast.loss.watch.marks import Mark, Mixed, fills_its_storage, layout_of
+from abreast.loss.watch.marks import Common, Mark, Mixed, fills_its_storage, layout_of
 from abreast.loss.watch.numbers import TRACKED
 from abreast.loss.watch.scene import Scene
 from abreast.loss.watch.terms import Evidence, Formula, Kind, Leaf, Number, Slot, Term
@@ -24,7 +24,9 @@ Marked = Mapping[int, Mark | None]  # by the ids of tensors
 def operand(scene: Scene, tensor: torch.Tensor, mark: Mark | None) -> Term:
     """Return what stands for a tensor in a formula."""
     if not isinstance(mark, Term):
-        return Leaf.shared(tensor, scene.site)
+        leaf = Leaf.shared(tensor, scene.site)
+        leaf.may_be_count = mark is Common.SIZED
+        return leaf
     return terms.apply("detach", mark.site, mark) if mark.has_graph and not tensor.requires_grad else mark
 
 
@@ -67,9 +69,9 @@ def apply(
     for number, output in enumerate(outputs):
         choice = number if len(outputs) > 1 else None
         term: Term = Formula(facts.name, facts.portable, slots, call.inputs, scene.site, options, choice)
-        if call.is_times_zero:
+        if (zeroed := call.zeroed) is not None:
             term = Leaf(Kind.SHARED, torch.zeros_like(output), NO_BATCH, scene.site, term.has_graph)
-            term.is_zero, term.unhooked = True, None
+            term.zeroed, term.unhooked = zeroed, None
         if whole is not None:
             term, output = _written_into(scene, *whole, term, output)
         term.real = real if real is None or whole is None else _shown(real, output)
@@ -85,10 +87,11 @@ class _Call:
         self._scene, self._name, self._origin, self._marks = scene, name, origin, marks
 
     @property
-    def is_times_zero(self) -> bool:
-        """Whether its result only keeps a graph alive, as `out.sum() * 0` does."""
-        last = self.inputs[-1]
-        return self._name == "mul" and isinstance(last, Number) and not (last.value or last.power)
+    def zeroed(self) -> Term | None:
+        """The term that it multiplies by 0, if any, as `out.sum() * 0` does to keep a graph alive."""
+        first, last = self.inputs[0], self.inputs[-1]
+        is_zero = self._name == "mul" and isinstance(last, Number) and not (last.value or last.power)
+        return first if is_zero and isinstance(first, Term) else None
 
     def slot(self, arg: Any, may_be_count: bool = False) -> Any:
         """Return what stands for an argument, and add it to the inputs if it may differ by worker."""

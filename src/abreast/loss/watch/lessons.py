@@ -18,6 +18,7 @@ from abreast.data.passes import Pass
 from abreast.loss.watch import forms
 from abreast.loss.watch.marks import Common, Mark, Rows, is_plain
 from abreast.loss.watch.scene import Scene
+from abreast.loss.watch.sites import calling_site
 from abreast.loss.watch.terms import BY_NUMBER, REGULAR, Kind, Leaf, Term
 
 _TRAINING = "training"
@@ -80,6 +81,15 @@ class Lessons:
         self._switch(False)
         self.known, self._subjects = dict(known), set()
 
+    def look_up(self, tensor: torch.Tensor, call: str, argument: int = 0) -> Mark | None:
+        """Do as `mark_of`, for a call whose line has not been looked for, since it is seldom needed."""
+        mark = self._scene.marks.get(tensor)
+        is_settled = not self.is_studying and mark not in (None, Common.FRESH)
+        if is_settled or isinstance(tensor, torch.nn.Parameter) or (site := calling_site()) is None:
+            return mark
+        self._scene.site = site
+        return self.mark_of(tensor, call, argument)
+
     def mark_of(self, tensor: torch.Tensor, call: str, argument: int = 0) -> Mark | None:
         """Return the mark of an argument of the running call, which a lesson may have to supply."""
         scene = self._scene
@@ -115,9 +125,8 @@ class Lessons:
                 scene.current, int(axis) if axis and int(axis) < tensor.ndim else None, is_learned=True
             )
         is_sized = tensor.shape[:1] == (scene.current.size,) and scene.current.is_piece and is_plain(tensor)
-        if (
-            not lesson and has_graph and is_sized and not scene.depth
-        ):  # as from `vmap`, or a module's attribute
+        is_untaught = lesson == _CONFLICT or not (lesson or scene.depth)  # as what `vmap` has made
+        if is_untaught and has_graph and is_sized:
             return Rows(scene.current, 0, is_learned=True)
         if lesson == "common" or tensor.numel() != 1 or not (has_graph or kind in _KINDS):
             return None

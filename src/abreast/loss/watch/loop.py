@@ -136,10 +136,7 @@ class LoopWatch:
         """Return the mark of what the script has given to one of the run's calls. It must be paused."""
         if not isinstance(value, torch.Tensor):
             return self.scene.mark_read_as(value)
-        if not self.lessons.is_studying and (mark := self.scene.marks.get(value)) not in (None, Common.FRESH):
-            return mark
-        self.scene.site = calling_site() or NOWHERE
-        return self.lessons.mark_of(value, call)
+        return self.lessons.look_up(value, call)
 
     def term_of(self, loss: torch.Tensor) -> Term | Mixed:
         """Return what a loss is. One that is a leaf is left without its hook, which it seldom needs."""
@@ -269,8 +266,7 @@ class LoopWatch:
         try:
             output, mark = normalize(), scene.marks.get(x)
             if isinstance(mark, Rows):
-                is_cut = any(batch.is_one_of_several for batch in mark.origin.batches)
-                if is_cut and not scene.may_mix(mark.origin):
+                if mark.origin.is_one_of_several and not scene.may_mix(mark.origin):
                     mark = scene.mixed(rules.UNSYNCED, mark.origin, calling_site())
                 else:
                     mark = mark._replace(is_learned=True, scale=())

@@ -76,6 +76,7 @@ class Common(enum.Enum):
     FRESH = enum.auto()  # it has just been made, for the script to fill
     GATHERED = enum.auto()  # it is of the whole global batch
     SHUFFLED = enum.auto()  # it is random indices
+    SIZED = enum.auto()  # it may have been made from the share's size, as the sum of a mask from NumPy is
 
 
 Mark = Rows | Term | Mixed | Common

@@ -6,12 +6,10 @@ differ. A trusted one runs with the watch off, and its outputs get the marks tha
 """
 
 import functools
-import random
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -23,6 +21,7 @@ from abreast.loss.watch import sites
 from abreast.loss.watch.lessons import Lessons
 from abreast.loss.watch.marks import Common, Mark, Rows, follows_share
 from abreast.loss.watch.scene import Scene
+from abreast.loss.watch.switches import Switches, state_of
 
 _RETRIAL = 1000  # calls after which a module is watched once more, since it may have changed its ways
 _SEARCH = 16  # watched calls of torch, from one search for a module around them to the next
@@ -54,6 +53,7 @@ class Modules:
         self._verdicts: weakref.WeakKeyDictionary[WatchedCall, dict[Hashable, _Verdict]] = (
             weakref.WeakKeyDictionary()
         )
+        self._switches: weakref.WeakKeyDictionary[WatchedCall, Switches] = weakref.WeakKeyDictionary()
         self._added: weakref.WeakSet[WatchedCall] = weakref.WeakSet()
         self._num_calls = 0
 
@@ -62,7 +62,8 @@ class Modules:
         if not modes.switch_off(self._mode):
             return watched.run(args, kwargs)
         try:
-            marks = [self._scene.marks.get(tensor) for tensor in tensors_inside((args, kwargs))]
+            inputs, call = tensors_inside((args, kwargs)), type(watched.module).__name__
+            marks = [self._lessons.look_up(tensor, call, number) for number, tensor in enumerate(inputs)]
             origin = functools.reduce(
                 Origin.merged, (m.origin for m in marks if isinstance(m, Rows)), NO_BATCH
             )
@@ -81,7 +82,7 @@ class Modules:
     ) -> Any:
         """Run a call whose inputs have these marks. The mode must be off."""
         rows = [mark for mark in marks if isinstance(mark, Rows)]
-        kind = self._kind_of_call(watched, kwargs, marks, rows, origin)
+        kind = self._kind_of_call(watched, args, kwargs, marks, rows, origin)
         verdicts = self._verdicts.setdefault(watched, {})
         if kind is not None and origin.size == 1 and kind not in verdicts:
             kind = (kind, "of one sample")  # whose trial is less sure, and so holds for no larger share
@@ -131,6 +132,7 @@ class Modules:
     def _kind_of_call(
         self,
         watched: WatchedCall,
+        args: tuple[Any, ...],
         kwargs: dict[str, Any],
         marks: Sequence[Mark | None],
         rows: list[Rows],
@@ -143,8 +145,10 @@ class Modules:
         if any(not own.is_plain or (own.order, own.samples) != (first.order, first.samples) for own in rows):
             return None
         conditions = (watched.module.training, torch.is_grad_enabled(), self._scene.may_mix(origin))
-        is_cut = any(batch.is_one_of_several for batch in origin.batches)
-        return *conditions, is_cut, *kwargs, *(own.axis for own in rows[:8])
+        if (switches := self._switches.get(watched)) is None:
+            switches = self._switches[watched] = Switches(watched.module)
+        settings = switches.read((*args, *kwargs.values()))
+        return *conditions, origin.is_one_of_several, *kwargs, settings, *(own.axis for own in rows[:8])
 
     def _watch(self, watched: WatchedCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         modes.switch_on(self._mode)
@@ -162,7 +166,7 @@ class Modules:
         noticed = (list(counts.reads), dict(counts.choices), counts.has_lists, counts.has_read_a_result)
         steering = (scene.steered_at, scene.has_left_torch)
         lessons = dict(self._lessons.known) if self._lessons.is_studying else self._lessons.known
-        state = _state_of(scene, watched.module)
+        state = state_of(scene, watched.module)
         try:
             output = self._watch(watched, args, kwargs)
             lasting = [reference for reference in scene.made if _matters(reference())]
@@ -172,7 +176,7 @@ class Modules:
             outer += lasting
         outputs = None if lasting else _outputs_of(scene, output, like)
         verdicts = self._verdicts[watched]
-        if outputs is not None and state != _state_of(scene, watched.module):
+        if outputs is not None and state != state_of(scene, watched.module):
             outputs = None
             if (kind, "has changed") not in verdicts:  # it may only have filled a cache
                 kind = (kind, "has changed")
@@ -229,17 +233,6 @@ def _skips_padding(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.TransformerEncoder) and not (
         module.training or torch.is_grad_enabled()
     )
-
-
-def _state_of(scene: Scene, module: torch.nn.Module) -> object:
-    """Describe what a call may leave to the next: Python's generators, counters, and stored rows."""
-    attributes = [value for inner in module.modules() for value in vars(inner).values()]
-    numbers = [value for value in attributes if type(value) is int]
-    kept = [
-        id(value) for value in attributes if torch.is_tensor(value) and follows_share(scene.marks.get(value))
-    ]
-    _, key, position, *_ = np.random.get_state()
-    return numbers, kept, random.getstate(), np.asarray(key).tobytes(), position
 
 
 def _matters(mark: Any) -> bool:

@@ -209,41 +209,49 @@ class Counts:
         return totals
 
     def _compare(self, value: float, site: Site, size: int, divides: bool) -> tuple[Evidence, int]:
-        is_float, latest = isinstance(value, float), self._latest
-        if (
-            latest is not None
-            and latest.site == site
-            and latest.value
-            and (is_float or not latest.is_tracked)
-        ):
-            self._latest, latest.is_used = None, True
-            is_inverse = not divides and is_float and _is_multiple(1 / value, latest.value)
-            if is_inverse:
-                return Evidence.CERTAIN, -1
-            if _is_multiple(value, latest.value) or (divides and abs(value - latest.value) < 0.01):
-                return Evidence.CERTAIN, 1
-            return Evidence.DOUBTFUL, 1 if divides else -1
+        """Find the evidence that a plain number is a count, and the power that it would have.
 
-        reads = [read for read in self.reads if is_float or not read.is_tracked]
-        by_site: dict[Site, float] = defaultdict(float)
-        for read in reads:
-            by_site[read.site] += read.value
+        It is made from the count that its own line has just read, if there is one. Otherwise it is compared
+        with all that the turn has read. Only a float can come from a `Length`, since an int stays one.
+        """
+        reads = [read for read in self.reads if isinstance(value, float) or not read.is_tracked]
+        latest = self._latest
+        if latest is not None and latest in reads and latest.site == site and latest.value:
+            self._latest, latest.is_used = None, True
+            return _made_from(value, latest.value, divides)
         unused = [read.value for read in reads if not (read.is_used or read.is_tracked)]
         unused += [size] * self.has_lists
-        if not divides:
-            if not is_float and any(value == read.value for read in reads if not read.is_used):
-                return Evidence.DOUBTFUL, 1
-            is_inverse = any(_is_close(1 / value, count) for count in (*unused, *(r.value for r in reads)))
-            return (Evidence.DOUBTFUL, -1) if is_inverse else (Evidence.NONE, 0)
-        seen = [read.value for read in reads if not read.is_tracked]
-        totals = [
-            total for own, total in by_site.items() if any(r.site == own and not r.is_tracked for r in reads)
-        ]
-        elements = [read.elements for read in self.reads if read.elements > read.value]
-        if any(_is_close(value, count) for count in (*seen, *totals, *unused, *elements)):
+        return self._as_divisor(value, unused) if divides else _as_factor(value, reads, unused)
+
+    def _as_divisor(self, value: float, unused: list[float]) -> tuple[Evidence, int]:
+        """Judge a divisor, which may be a count, a line's total of counts, or a shape's product."""
+        plain_reads = [read for read in self.reads if not read.is_tracked]
+        totals: dict[Site, float] = defaultdict(float)
+        for read in plain_reads:
+            totals[read.site] += read.value
+        products = [read.elements for read in self.reads if read.elements > read.value]
+        counts = (*(read.value for read in plain_reads), *totals.values(), *unused, *products)
+        if any(_is_close(value, count) for count in counts):
             return Evidence.LIKELY, 1
         is_multiple = any(_is_multiple(value, count) for count in unused)
         return (Evidence.DOUBTFUL, 1) if is_multiple else (Evidence.NONE, 0)
+
+
+def _made_from(value: float, count: float, divides: bool) -> tuple[Evidence, int]:
+    """Judge a number on the line that has read this count."""
+    if not divides and isinstance(value, float) and _is_multiple(1 / value, count):
+        return Evidence.CERTAIN, -1
+    if _is_multiple(value, count) or (divides and abs(value - count) < 0.01):
+        return Evidence.CERTAIN, 1
+    return Evidence.DOUBTFUL, 1 if divides else -1
+
+
+def _as_factor(value: float, reads: list[Read], unused: list[float]) -> tuple[Evidence, int]:
+    """Judge a factor, which may be a count or one over a count."""
+    if isinstance(value, int) and any(value == read.value for read in reads if not read.is_used):
+        return Evidence.DOUBTFUL, 1
+    is_inverse = any(_is_close(1 / value, count) for count in (*unused, *(read.value for read in reads)))
+    return (Evidence.DOUBTFUL, -1) if is_inverse else (Evidence.NONE, 0)
 
 
 def _is_made_from(arg: object, length: float) -> bool:

@@ -80,7 +80,7 @@ class Program:
         """Say of numbers, by their ids, with which power each is a count, or None if that is in doubt.
 
         A number that only looks like a count is one if the loss would otherwise grow with the batch. The same
-        goes for a leaf's `divided_by`.
+        goes for a leaf's `divided_by`, and for a divisor made of a leaf that `may_be_count`.
         """
         powers: dict[int, int | None] = {}
         outside = {id(self.root): 0}  # the degree of all that a term is multiplied by; absent in a divisor
@@ -93,6 +93,8 @@ class Program:
             grows = id(node) in outside and min(outside[id(node)], 0) + node.degree > 0
             for number in (each for each in node.inputs if isinstance(each, Number)):
                 powers[id(number)] = _power_of(number, node, grows) if is_product else number.degree
+            if node.name == "div" and grows:
+                powers |= dict.fromkeys(map(id, _unseen_counts(node.inputs[-1])), 1)
             degrees = [
                 powers.get(id(each)) or 0 if isinstance(each, Number) else each.degree for each in node.inputs
             ]
@@ -121,6 +123,12 @@ def _meanings(steps: Sequence[Step]) -> list[int]:
             hash((step.key, step.operator, repr(step.args), *(meanings[place] for place in step.inputs)))
         )
     return meanings
+
+
+def _unseen_counts(node: Node) -> list[Leaf]:
+    if isinstance(node, Formula):
+        return [leaf for each in node.inputs for leaf in _unseen_counts(each)]
+    return [node] if isinstance(node, Leaf) and node.may_be_count else []
 
 
 def _power_of(number: Number, product: Formula, grows: bool) -> int | None:

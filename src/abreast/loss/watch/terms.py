@@ -107,6 +107,11 @@ class Term:
         self.site = site
         self.has_graph = has_graph
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the script still has this term's tensor, and so could read it."""
+        return self.home is not None and self.home[0]() is not None
+
     def hook(self, tensor: torch.Tensor) -> None:
         """Hook the tensor that holds this term, before anything else is done with it. See Note [Seeds]."""
         if self.unhooked is not None and tensor.grad_fn is not None:
@@ -141,7 +146,8 @@ class Leaf(Term):
     full_count: int | None = None  # of a cross-entropy, if it ignores no target
     is_flat_when_empty = False  # whether a count of 0 gives a gradient of 0, and not of NaN
     is_declared = False  # whether it is one of torch's losses with reduction="sum"
-    is_zero = False  # whether it is something times 0, which only keeps a graph alive
+    zeroed: Term | None = None  # what was multiplied by 0 to give it, as to keep a graph alive
+    may_be_count = False  # of a shared one: whether it may have been made from the share's size, unseen
     is_hidden = False  # whether nobody has seen how it was computed
     conditions: Sequence[torch.Tensor] = ()  # without which the leaf is not what it is taken for
     seed: torch.Tensor | None = None
@@ -212,6 +218,15 @@ def degree_of(name: str, degrees: Sequence[int]) -> int:
 def apply(name: str, site: Site, *inputs: Term | Number) -> Formula:
     """Make the formula for one of torch's functions of these inputs."""
     return Formula(name, getattr(torch, name), [Slot(n) for n in range(len(inputs))], inputs, site)
+
+
+def beside(term: Term, others: Sequence[Term]) -> Formula:
+    """Make a formula that equals `term`, and in which the others are worked out too."""
+    return Formula("beside", _first, [Slot(n) for n in range(1 + len(others))], [term, *others], term.site)
+
+
+def _first(value: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return value
 
 
 def view(whole: torch.Tensor, layout: Layout, part: Layout) -> torch.Tensor:
