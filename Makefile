@@ -19,7 +19,7 @@ STRICT := step/test_exactness step/test_join step/test_gradients step/test_preci
 	step/test_coupled layers/test_batch_norm optim/test_sharded_optimizer compression/test_compression \
 	loaders/test_resume metrics/test_metrics compat/test_accelerator compat/test_names parallel/test_reshard \
 	parallel/test_sequence_models parallel/test_sequence_masks parallel/test_bitwise parallel/test_fsdp \
-	loss/test_formulas
+	loss/test_formulas loaders/test_lengths loaders/test_share
 
 test-strict: .venv/.developing
 	$(PYTEST) --backend strict -m "not slow" $(STRICT:%=tests/%.py)
@@ -37,7 +37,8 @@ test-sim: .venv/.developing
 VERSIONED := run/test_versions step/test_exactness loaders/test_resume launcher/test_launch \
 	optim/test_sharded_optimizer parallel/test_fsdp parallel/test_fsdp_parameter_guards parallel/test_fsdp_errors \
 	layers/test_batch_norm compression/test_compression checkpoint/test_saved_tensors \
-	weights/test_weight_files hf/test_trainer hf/test_checkpoints hf/test_scripts loss/test_formulas
+	weights/test_weight_files hf/test_trainer hf/test_checkpoints hf/test_scripts loss/test_formulas \
+	loss/test_compiled
 TEST_TOOLS := datasets hypothesis peft psutil pytest pytest-timeout pytest-xdist trl
 UV := .versions/uv/bin/uv
 

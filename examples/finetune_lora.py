@@ -71,6 +71,9 @@ def main():
         "--data", help="JSON Lines in UTF-8, with the fields that TRL reads; default: HTTP codes"
     )
     parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument(
+        "--max-tokens", type=int, default=1024, help="in a micro-batch; longer examples are cut"
+    )
     parser.add_argument("--shard", action="store_true", help="let each worker hold only a part of the model")
     parser.add_argument("--output", default="adapter", help="a folder for the adapter and its checkpoints")
     args = parser.parse_args()
@@ -85,6 +88,7 @@ def main():
     config = SFTConfig(
         args.output,
         per_device_train_batch_size=2,
+        max_length=args.max_tokens,
         learning_rate=1e-3,
         max_steps=args.steps,
         logging_steps=1,
@@ -99,6 +103,7 @@ def main():
         train_dataset=data,
         peft_config=LoraConfig(r=8, lora_dropout=0.05, task_type="CAUSAL_LM"),
         global_batch_size=12,
+        max_tokens=args.max_tokens,
         run_options={"shard_parameters": args.shard},
     )
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output))

@@ -1,6 +1,7 @@
 """The library's own errors. Bad arguments raise plain `ValueError` or `TypeError`."""
 
 import inspect
+import sys
 import traceback
 import warnings
 from collections.abc import Collection
@@ -47,6 +48,11 @@ def warn(message: str) -> None:
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     inside = [frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES for frame in frames]
     warnings.warn(message, stacklevel=1 + inside.index(False) if False in inside else 2)
+
+
+def say(message: str) -> None:
+    """Tell the user of something that costs time, and leaves the result right."""
+    print(f"abreast: {message}", file=sys.stderr, flush=True)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -50,6 +51,18 @@ def test_gpt_learns_alike_on_1_and_3_workers_and_resumes(text, tmp_path):
     assert "Resumed at update" in resumed and losses(resumed)[-1] == together[-1]
 
 
+def test_pretraining_from_token_files_is_alike_on_1_and_3_workers_and_resumes(text, tmp_path):
+    tokens = np.frombuffer(text.read_bytes(), np.uint8).astype(np.uint16)
+    tokens[:7000].tofile(tmp_path / "train.bin")
+    tokens[7000:].tofile(tmp_path / "val.bin")
+    arguments = ["pretrain_gpt.py", "--data", tmp_path, "--vocabulary", 256, "--interval", 3, "--updates"]
+    alone, saving = losses(call(1, output_of, *arguments, 6)[0]), ["--checkpoints", tmp_path / "checkpoints"]
+    together = losses(call(3, output_of, *arguments, 6, *saving)[0])
+    assert together == pytest.approx(alone, abs=2e-4) and alone[-1] < alone[0]
+    shutil.rmtree(max((tmp_path / "checkpoints").glob("*6")))
+    assert losses(call(1, output_of, *arguments, 6, *saving)[0]) == pytest.approx(alone[2:], abs=2e-4)
+
+
 @pytest.mark.slow
 def test_digits_accuracy_is_the_same_on_any_worker_count():
     outputs = {call(workers, output_of, "classify_digits.py")[0] for workers in (1, 2, 3)}
@@ -69,6 +82,7 @@ def test_distilgpt2_gives_the_same_loss_split_and_whole():
     [
         ["train_gpt.py"],
         ["train_gpt.py", "--dropout=0.1", "--bitwise"],
+        ["pretrain_gpt.py"],
         ["classify_digits.py"],
         ["finetune_sharded.py", "--length=16"],
         ["finetune_long.py", "--sequence-parallel=2", "--length=64"],

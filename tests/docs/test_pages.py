@@ -130,6 +130,23 @@ def sends_signs(names):
     assert model[0].bias.grad.tolist() == [-2e-3] * 8
 
 
+def trains_on_all_tokens(names):
+    model, optimizer, *_ = given().values()
+    model(torch.cat(names["texts"])).square().mean().backward()
+    optimizer.step()
+    assert_close(snapshot(names["model"]), snapshot(model))
+
+
+def trains_on_the_drawn_batches(names):
+    model, optimizer, _, loader = given().values()
+    torch.manual_seed(0)
+    for _ in range(5):
+        classifying(model, *loader.dataset[torch.randint(49, (12,))]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(snapshot(names["model"]), snapshot(model))
+
+
 def makes_the_cache(names):
     assert Path("cache").is_dir()
 
@@ -176,6 +193,7 @@ CHECKS = {
     "README-2": trains_as_the_stock_trainer,
     "accelerate-0": as_under_accelerate,
     "accelerate-1": saves_through_the_hook,
+    "balance-0": trains_on_all_tokens,
     "checkpoints-0": plain(3),
     "chunks-0": plain(),
     "chunks-1": plain(loss=contrastive),
@@ -184,8 +202,9 @@ CHECKS = {
     "compression-1": sends_signs,
     "compression-2": plain(0),
     "data-0": plain(batch_size=24, schedule=True),
-    "data-1": scores_every_sample_once,
-    "data-2": has_the_plain_accuracy,
+    "data-1": trains_on_the_drawn_batches,
+    "data-2": scores_every_sample_once,
+    "data-3": has_the_plain_accuracy,
     "formats-0": plain(0),
     "large-models-0": plain(clip=1.0),
     "large-models-1": plain(0),

@@ -423,7 +423,6 @@ def test_idle_workers_are_warned_of(tmp_path):
         ({"given": {"global_batch_size": 10}}, "10 is no multiple of per_device_train_batch_size=3"),
         ({"fsdp": True}, "cannot honour fsdp.*shard_parameters"),
         ({"auto_find_batch_size": True}, "cannot honour auto_find_batch_size"),
-        ({"train_sampling_strategy": "batch_rebalance"}, "batch_rebalance"),
         ({"given": {"run_options": {"seed": 1}}}, "cannot have seed"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",

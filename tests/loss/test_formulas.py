@@ -61,18 +61,6 @@ def test_several_divisors_are_refused_in_micro_batches(name):
 
 
 @on(3)
-@pytest.mark.parametrize("name", ["ignoring", "summed", "two_means", "masked", "other_items"])
-def test_a_compiled_loss_is_exact_or_refused(name):
-    torch.compiler.reset()
-    compiled = torch.compile(LOSSES[name], backend="aot_eager", fullgraph=True)
-    is_refused = name in ("masked", "other_items")
-    with (
-        pytest.raises(abreast.AbreastError, match="compiled code") if is_refused else contextlib.nullcontext()
-    ):
-        check_exact(compiled, "equal")
-
-
-@on(3)
 @pytest.mark.parametrize(
     ("name", "shares"),  # a share's only sample is also its first, and forms no groups
     [(name, "equal") for name in MIXING]
@@ -244,32 +232,6 @@ def test_a_read_that_steers_the_workers_apart_is_named(way):
 
 
 @on(3)
-def test_a_resumed_run_needs_no_eager_turn(tmp_path):
-    graphs = []
-
-    def backend(graph, _):
-        return lambda *args: graphs.append(graph) or torch.compiler.disable(graph.forward)(*args)
-
-    def attempt(stop):
-        torch.compiler.reset()
-        with abreast.Run() as run:
-            model = mlp()
-            optimizer = torch.optim.SGD(model.parameters(), 0.02)
-            model, optimizer, loader = run.prepare(model, optimizer, DataLoader(data(36), 12))
-            compiled = torch.compile(model, backend=backend)
-            run.load(tmp_path, missing_ok=True)
-            for x, *_ in loader:
-                run.backward(compiled(x).square().sum())
-                optimizer.step()
-                if run.step == stop:
-                    run.save(tmp_path)
-                    break
-        return len(graphs)
-
-    assert [attempt(1), attempt(None)] == [0, 2]
-
-
-@on(3)
 @pytest.mark.parametrize("count", [len, lambda y: y.size(0)])
 def test_a_sum_over_its_count_is_a_mean_with_no_loader(count):
     plain, (x, y, _) = mlp(), data(12).tensors
@@ -284,10 +246,19 @@ def test_a_sum_over_its_count_is_a_mean_with_no_loader(count):
     assert_close(model[0].weight.grad, plain[0].weight.grad)
 
 
+def half_over_a_kept_length(out, *_):
+    n = len(out)
+    return 0.5 / n * out.square().sum()
+
+
 @on(3)
 @pytest.mark.parametrize(
     "loss_of",
-    [lambda out, *_: out.square().sum() / (out.size(0) - 1), lambda out, *_: out.norm() / out.size(0) ** 0.5],
+    [
+        lambda out, *_: out.square().sum() / (out.size(0) - 1),
+        lambda out, *_: out.norm() / out.size(0) ** 0.5,
+        half_over_a_kept_length,
+    ],
 )
 def test_a_length_that_is_changed_by_more_than_a_factor_is_refused(loss_of):
     with pytest.raises(abreast.AbreastError, match="may be a constant"):
@@ -329,9 +300,21 @@ def test_a_term_whose_factor_starts_at_zero_gets_its_global_value(shares):
         values = []
         for turn, (x, y, _) in enumerate(loader):
             fit, divergence = F.mse_loss(out := model(x), y), out.square().sum() / x.size(0)
-            run.backward(loss := fit + turn / 10 * divergence + 0 * out.sum())
+            loss = fit + turn / 10 * divergence + 0 * out.sum()
+            assert not loss.isnan()
+            values += [run.mean(0 * fit).item()]
+            run.backward(loss)
             values += [loss.item(), fit.item(), divergence.item()]
         return values, model[0].weight.grad
 
     with abreast.Run() as run:
         assert_close(printed(run), printed(PlainRun()))
+
+
+@on(3)
+def test_a_step_along_the_gradient_of_a_mean_is_that_of_the_whole_batch():
+    def loss_of(out, y, *_):
+        (slope,) = torch.autograd.grad(F.mse_loss(out, y), out, retain_graph=True)
+        return F.mse_loss(out + 5 * slope, y)
+
+    check_exact(loss_of, "unequal")

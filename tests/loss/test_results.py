@@ -10,10 +10,17 @@ import abreast
 from tests.loops.script import batches, net, points
 from tests.loss.formulas import LOSSES, data
 from tests.oracles.plain import assert_close, cli, mlp, size
+from tests.recipes.script import PlainRun
 from tests.support.pool import on
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
+METRICS = LOSSES | {
+    "smoothed": lambda out, _, mask, __: (
+        (2 * (out.sigmoid() * mask).sum() + 1) / (out.sigmoid().sum() + mask.sum() + 1)
+    ),
+    "clamped": lambda out, *_: out.square().mean().clamp(min=0.09),
+}
 UNPOOLED = r"test_results\.py:\d+ reads a result .* never pooled"
 
 
@@ -220,14 +227,16 @@ def test_a_table_that_is_filled_sample_by_sample_does_not_count_a_filler():
 
 
 @on(1, 3)
-def test_the_mean_of_a_formula_is_that_of_the_whole_batch():
-    def root_of_mean(out):
-        return out.square().mean().sqrt()
+@pytest.mark.parametrize("name", ["root_of_a_mean", "over_an_item", "smoothed", "clamped"])
+def test_the_mean_of_a_formula_is_that_of_the_whole_batch(name):
+    def measure(run):
+        model, loader = run.prepare(mlp(), DataLoader(data(16), 7))
+        return [run.mean(METRICS[name](model(x), y, mask, model)) for x, y, mask in loader]
 
-    with abreast.Run() as run, torch.no_grad():
-        model, loader, _ = setup(run)
-        found = [run.mean(root_of_mean(model(x))) for x, _ in loader]
-        assert_close(found, [root_of_mean(model(x)) for x in points(13).tensors[0].split(6)])
+    with torch.no_grad():
+        expected = measure(PlainRun())
+        with abreast.Run() as run:
+            assert_close(measure(run), expected)
 
 
 @on(3)
@@ -246,18 +255,18 @@ def test_an_encoder_keeps_its_fast_path():
 
 @on(1, 3)
 @pytest.mark.parametrize("skips_fillers", [False, True])
-@pytest.mark.parametrize("name", ["root_of_a_mean", "dice", "other_items"])
+@pytest.mark.parametrize("name", ["root_of_a_mean", "dice", "other_items", "smoothed", "clamped"])
 def test_a_meter_takes_each_formula_over_its_whole_batch(name, skips_fillers):
     def measure(run):
         (model, loader), meter = run.prepare(mlp(), DataLoader(data(16), 7)), run.meter()
         for _ in range(2):
             for x, y, mask in loader:
                 if not skips_fillers or getattr(loader, "num_real", 1):
-                    meter.add(LOSSES[name](model(x), y, mask, model))
+                    meter.add(METRICS[name](model(x), y, mask, model))
             found = meter.compute()
         return found
 
     model, parts = mlp(), list(DataLoader(data(16), 7))
     with abreast.Run() as run, torch.no_grad():
-        expected = sum(LOSSES[name](model(x), y, mask, model) * len(x) for x, y, mask in parts) / 16
+        expected = sum(METRICS[name](model(x), y, mask, model) * len(x) for x, y, mask in parts) / 16
         assert_close(measure(run), expected)

@@ -1,6 +1,7 @@
 """State that follows one worker's share is refused, and a module that changes its ways stays watched."""
 
 import random
+import types
 
 import pytest
 import torch
@@ -139,22 +140,58 @@ def test_a_module_that_mixes_samples_only_now_and_then_is_refused(decides):
 class MixesOnRequest(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner, self.share = mlp(), 0.0
+        self.inner, self.config = mlp(), types.SimpleNamespace(mixes=False)
+        self._share, self.phase = 0.0, "first"
+        self.register_buffer("is_on", torch.tensor(False))
 
     def forward(self, x, mixes=False):
-        return self.inner(x + x.flip(0) if mixes or self.share else x)
+        mixes = mixes or self._share or self.phase == "second" or self.config.mixes or self.is_on
+        return self.inner(x + x.flip(0) if mixes or hasattr(self, "late") else x)
+
+
+SWITCHES = {
+    "argument": lambda _: True,
+    "number": lambda model: setattr(model, "_share", 0.5),
+    "text": lambda model: setattr(model, "phase", "second"),
+    "configuration": lambda model: setattr(model.config, "mixes", True),
+    "buffer": lambda model: model.is_on.fill_(True) is None,
+    "new attribute": lambda model: setattr(model, "late", True),
+}
 
 
 @on(3)
-@pytest.mark.parametrize("way", ["attribute", "argument"])
-def test_a_module_that_is_told_to_mix_samples_later_is_refused(way):
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_module_that_is_told_to_mix_samples_later_is_refused(switch):
     with abreast.Run() as run:
         model, loader = run.prepare(MixesOnRequest(), DataLoader(data(36), 6))
         with pytest.raises(abreast.AbreastError, match="another place in the batch"):
             for turn, (x, y, _) in enumerate(loader):
-                model.share = 0.5 * (turn > 2 and way == "attribute")
-                run.backward(F.mse_loss(model(x, turn > 2 and way == "argument"), y))
+                run.backward(F.mse_loss(model(x, turn == 3 and bool(SWITCHES[switch](model))), y))
         assert turn == 3
+
+
+@on(3)
+@pytest.mark.parametrize("way", ["hook", "attribute"])
+def test_what_leaves_a_module_past_its_outputs_is_known(way):
+    class Regularised(nn.Sequential):
+        def forward(self, x):
+            self.extras = {"penalty": self[0].weight.square().sum()}
+            return super().forward(x)
+
+    def gradient(run):
+        model, kept = mlp() if way == "hook" else Regularised(*mlp()), {}
+        if way == "hook":
+            model[1].register_forward_hook(lambda *args: kept.update(rows=args[2].view(-1, 2)))
+        model, loader = run.prepare(model, DataLoader(data(30), 7))
+        for turn, (x, y, _) in enumerate(loader):
+            loss = F.mse_loss(model(x), y)
+            if turn > 1:
+                loss = loss + (kept["rows"].abs().sum() if way == "hook" else model.extras["penalty"])
+            run.backward(loss)
+        return model[0].weight.grad
+
+    with abreast.Run() as run:
+        assert_close(gradient(run), gradient(PlainRun()))
 
 
 @on(3)

@@ -123,6 +123,11 @@ def has_foreign_hooks(parameter: torch.Tensor) -> bool:
     )
 
 
+def forward_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+    """Return the table itself in which a module keeps its forward hooks."""
+    return module._forward_hooks
+
+
 def has_plain_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and tensor.layout is torch.strided and not tensor.is_nested
 
@@ -245,6 +250,11 @@ def _onednn_level() -> str | None:
 def show_dataset_to_loader_worker(dataset: object) -> None:
     """Make `get_worker_info().dataset` the user's data set, and not our wrapper around it."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
+
+
+def hide_loader_worker() -> None:
+    """Make `get_worker_info()` None in this loader worker, so that no stream splits itself among them."""
+    torch.utils.data._utils.worker._worker_info = None
 
 
 def given_num_samples(sampler: torch.utils.data.RandomSampler) -> int | None:

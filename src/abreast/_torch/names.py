@@ -31,7 +31,7 @@ _BY_OWNER = {
 
 versions.require("torch", (owner + name for owner, names in _BY_OWNER.items() for name in names.split()))
 versions.require_attributes(
-    "torch", torch.nn.Module(), ["_buffers", "_non_persistent_buffers_set", "_parameters"]
+    "torch", torch.nn.Module(), ["_buffers", "_forward_hooks", "_non_persistent_buffers_set", "_parameters"]
 )
 versions.require_attributes("torch", torch.utils.data.RandomSampler(range(1)), ["_num_samples"])
 

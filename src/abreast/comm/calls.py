@@ -35,6 +35,7 @@ class Op(enum.IntEnum):
     VERIFY = enum.auto()
 
     LOADER = enum.auto()
+    SHARE = enum.auto()
     GATHER = enum.auto()
     MEAN = enum.auto()
     SUM = enum.auto()
@@ -76,6 +77,8 @@ class Op(enum.IntEnum):
     WAIT_FOR_EVERYONE = enum.auto()
     LOAD_STATE = enum.auto()
 
+
+OF_BACKWARD = frozenset({Op.LOSS, Op.HEADER, Op.TOTAL_WEIGHT, Op.AFTER_HEADER})
 
 # What errors call an operation, where that is not its name in lower case.
 _TITLES = {

@@ -154,6 +154,16 @@ class WorkerGroup:
             everyone = self.all_gather_object(call, numbers)
         return [sum(column) for column in zip(*everyone.values(), strict=True)]
 
+    def all_to_all_objects(self, call: Call, values: Mapping[int, T]) -> list[T]:
+        """Send each value to the worker of its rank, and return those that this worker has been sent."""
+        sent = {rank: bytearray(encode(value)) for rank, value in values.items()}
+        sizes = self.all_gather_object(call, {rank: len(data) for rank, data in sent.items()}, everyone=True)
+        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+        inputs = [torch.frombuffer(sent[r], dtype=torch.uint8) if r in sent else nothing for r in sizes]
+        outputs = [nothing.new_empty(others.get(self.rank, 0)) for others in sizes.values()]
+        self._control.all_to_all(outputs, inputs)()
+        return [decode(output.numpy().data) for output in outputs if len(output)]
+
     def record_device_call(self, call: Call) -> None:
         """Enter a call that sends no message. The next message raises if the workers' calls have differed.
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from abreast.comm import device_queue
-from abreast.comm.calls import SAME_STEPS, Call, Op
+from abreast.comm.calls import OF_BACKWARD, SAME_STEPS, Call, Op
 from abreast.comm.status import (
     CallState,
     LapState,
@@ -54,6 +54,7 @@ class Watch:
         self.is_overdue = False  # whether that one's verdict should have come by now
         self.closed = False
         self.wait_seconds = 0.0
+        self.num_script_calls = 0  # the collective calls so far, without those that are part of a backward
         self.patient = False  # worker 0 is doing something long: wait for as long as it lives
         self.lap_state = LapState()
         self.furthest = LapState()  # of any worker, as far as the watchdog has heard
@@ -77,6 +78,7 @@ class Watch:
         """Record the start of a call. Those that all workers make are counted, and must line up."""
         self.check()
         latest = self._latest
+        self.num_script_calls += call.op not in OF_BACKWARD
         self._latest = CallState(latest.num_calls + counted, call, counted, num_launches=latest.num_launches)
 
     def begin_lap(self, number: int) -> None:

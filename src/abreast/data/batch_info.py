@@ -19,6 +19,9 @@ class BatchInfo(NamedTuple):
     smallest_share: int  # of all workers' shares of the global batch
     ends_turn: bool = True  # false on all but the last micro-batch
     chunk: Chunk | None = None
+    places: tuple[int, ...] | None = None  # as `Batch.row_places`, if shares are not in the batch's order
+    batch_size: int = 0  # of the global batch, if it was cut into samples
+    work: float = 0.0  # of a micro-batch
 
     @property
     def name(self) -> tuple[int, int, int, int]:

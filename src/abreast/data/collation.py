@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from abreast._util import rng
 from abreast._util.nested import leaves
 from abreast.data.plan import Piece, Share
-from abreast.data.turn import Batch
+from abreast.data.turn import UNKNOWN, Batch
 
 Collate = Callable[[Any], Any]
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -24,7 +24,9 @@ def load_piece(
         rng.seed_all(rng.derive(seed, piece.chunk.number))
     neighbours = (read([item])[0] for batch in share.neighbours for item in batch)
     batch = _collate_piece(collate, piece, read(piece.items), neighbours)
-    batch.chunk = piece.chunk
+    batch.chunk, batch.work = piece.chunk, piece.work
+    if piece.places is not None:
+        batch.places = piece.places if batch.num_real == len(piece.places) else [UNKNOWN] * batch.num_real
     return batch
 
 

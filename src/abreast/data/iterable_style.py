@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from abreast._util import rng
 from abreast.comm import WorkerGroup, pickling
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.collation import load_piece
-from abreast.data.plan import Plan, Share
+from abreast.data.lengths import Lengths
+from abreast.data.plan import Cut, Plan, Share
 from abreast.data.seeds import Seeds, draw_seed
 from abreast.data.source import Request, Source, Trace, is_torchdata_loader, sampler_chain, set_dataset_epoch
-from abreast.data.turn import Batch, Turn, cut_ready_made, mark_of
+from abreast.data.speeds import Speeds
+from abreast.data.turn import Turn, mark_of
+from abreast.data.turn_maker import TurnMaker
 from abreast.errors import CheckpointError
 
 _MARKED_TURNS = 4  # in which workers compare the content of their streams
@@ -52,15 +54,21 @@ class IterableSource(Source):
     """The source for an `IterableDataset`, or for any other iterable of batches."""
 
     def __init__(
-        self, loader: data.DataLoader[Any], plan: Plan, group: WorkerGroup, seeds: Seeds, number: int
+        self,
+        loader: data.DataLoader[Any],
+        plan: Plan,
+        group: WorkerGroup,
+        seeds: Seeds,
+        number: int,
+        lengths: Lengths | None,
     ) -> None:
-        super().__init__(loader, plan, group, seeds, number)
+        super().__init__(loader, plan, group, seeds, number, lengths)
         self.samplers = []
         if isinstance(self.dataset, IterableOfBatches):
             self.is_data_loader = False  # if it is one all the same, it draws for itself
         self.find_generators([self.dataset, getattr(self.dataset, "batches", None)])
-        self._reader = _Reader(loader, plan)
-        self._stateful = not loader.num_workers and plan.tail != "pad" and _resumes_exactly(self.dataset)
+        self._reader = _Reader(loader, self.maker)
+        self._stateful = not loader.num_workers and plan.tail != "pad" and resumes_exactly(self.dataset)
         self._may_be_spent = False
         self._is_pipe = isinstance(self.dataset, data.IterDataPipe)
         self._seeds_pipe = True  # as a DataLoader does; a checkpoint says how its run has shuffled
@@ -68,11 +76,19 @@ class IterableSource(Source):
     def must_agree(self, micro: int | None) -> bool:
         return True
 
-    def state_dict(self, trace: Trace | None, up_to_date: bool) -> dict[str, Any]:
-        state = super().state_dict(trace, up_to_date)
+    def open_speeds(self) -> Speeds:
+        if not self.loader.num_workers:
+            return super().open_speeds()
+        if not self.loader.persistent_workers:  # an earlier pass may still be running
+            self._reader.speeds = super().open_speeds().share_memory()
+        self._reader.speeds.change((1.0,) * self.plan.size, 0)
+        return self._reader.speeds
+
+    def state_dict(self, trace: Trace | None, behind: int) -> dict[str, Any]:
+        state = super().state_dict(trace, behind)
         state["seeds_pipe"] = self._seeds_pipe
         if trace:
-            direct = self._stateful and up_to_date
+            direct = self._stateful and not behind
             state["trace"].update(direct=direct, dice=trace["dice"].state if direct else None)
             if not direct:
                 return state | {"stream": trace["stream"]}
@@ -89,7 +105,7 @@ class IterableSource(Source):
         return True
 
     def turns(self, request: Request) -> Iterator[Turn]:
-        epoch, skip, cut, draws, trace, resumed = request
+        epoch, skip, _, draws, trace, resumed, _ = request
         direct = bool(resumed and resumed["direct"] and self._stateful)
         if resumed and not direct:
             self.set_generator_states(resumed["start"])
@@ -112,7 +128,7 @@ class IterableSource(Source):
         batches = self._read(generators, request, direct)
         # A stream that knows its own place needs no replay, but the count goes on from `skip`.
         offset = skip if direct else 0
-        for share in planning.shares(batches, self.plan, skip - offset, cut.chunk_size):
+        for share in planning.shares(batches, self.plan, skip - offset):
             if offset:
                 share = share._replace(position=share.position + offset)
             yield self._collate(share, request)
@@ -148,10 +164,10 @@ class IterableSource(Source):
                 batch = next(batches, None)
 
     def _collate(self, share: Share, request: Request) -> Turn:
-        mark = self._reader.mark(share)
+        seed = self.load_seed(request, share.position)
         with self.loading(request, share.position):
-            batches = self._reader.collate(share, request.cut.size, self.load_seed(request, share.position))
-        return Turn(self.pinned(batches), share.position, share.smallest, share.largest, mark)
+            turn = self._reader.make_turn(share, request.cut, seed, request.speeds)
+        return self.pinned(turn)
 
     def _turns_through_workers(self, request: Request, generators: rng.Generators) -> Iterator[Turn]:
         epoch, draws = request.epoch, request.draws
@@ -169,9 +185,8 @@ class IterableSource(Source):
             epoch,
             order_seed,
             self.load_seed(request),
-            request.cut.size or 0,
-            request.cut.chunk_size or 0,
             draw_seed(seeds) if self._is_pipe else 0,
+            *(number or 0 for number in request.cut),
         )
         items = self.through_workers(self._reader, None, seeds)
         if self._is_pipe:
@@ -181,28 +196,31 @@ class IterableSource(Source):
                 yield self._collate(share, request)
             return
         items = itertools.islice(items, request.skip, None)
-        for position, (outline, batches) in enumerate(items, request.skip + 1):
-            yield Turn(batches, position, *outline)
+        for position, turn in enumerate(items, request.skip + 1):
+            turn.position = position
+            yield turn
 
 
 class _Reader(data.IterableDataset[Any]):
     """Batches a stream as a plain DataLoader does, in this process or in each loader worker."""
 
-    def __init__(self, loader: data.DataLoader[Any], plan: Plan) -> None:
+    def __init__(self, loader: data.DataLoader[Any], maker: TurnMaker) -> None:
         self._dataset: Any = loader.dataset
-        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self._maker = maker
         self._batch_size = loader.batch_size
         self._drop_last = loader.drop_last
-        self._plan = plan
+        self._plan = plan = maker.plan
         self._persistent = loader.persistent_workers
         # Dealing and padding need the order in which the loader workers' batches interleave, so
         # there they hand over raw samples.
         self.collates = plan.split != "batches" and plan.tail != "pad"
         self._is_sharded = False
         # The numbers that `__iter__` unpacks. Persistent workers see changes.
-        self.settings = torch.zeros(6, dtype=torch.int64, device="cpu")
+        self.settings = torch.zeros(4 + len(Cut()), dtype=torch.int64, device="cpu")
+        self.speeds = Speeds(plan.size)
         if loader.num_workers:
             self.settings.share_memory_()
+            self.speeds.share_memory()
 
     def batches(self, trace: Trace) -> Iterator[list[Any]]:
         samples, size = iter(self._dataset), self._batch_size or 1
@@ -212,24 +230,18 @@ class _Reader(data.IterableDataset[Any]):
             if len(batch) == size or (batch and not self._drop_last):
                 yield batch
 
-    def mark(self, share: Share) -> int:
+    def make_turn(self, share: Share, cut: Cut, seed: int, speeds: Speeds) -> Turn:
         plan = self._plan
-        if plan.split == "none" or plan.size == 1 or share.position > _MARKED_TURNS * plan.size:
-            return 0
-        return mark_of(share.spare)
-
-    def collate(self, share: Share, micro: int | None, seed: int) -> list[Batch]:
-        whole, batches = self._batch_size is None, []
-        for piece in planning.pieces(share, None if whole else micro, self._plan.tail):
-            if whole:
-                batches += cut_ready_made(self._collate(piece.items[0]), piece, micro)
-            else:
-                batches.append(load_piece(list, self._collate, piece, share, seed))
-        return batches
+        is_marked = plan.split != "none" and plan.size > 1 and share.position <= _MARKED_TURNS * plan.size
+        mark = mark_of(share.spare) if is_marked else 0  # before a collate function can change the samples
+        turn = self._maker.make(share, list, cut, seed, speeds.at(share.position))
+        turn.mark ^= mark
+        return turn
 
     def __iter__(self) -> Iterator[Any]:
         """Read one pass, in a loader worker."""
-        epoch, order_seed, load_seed, micro, chunk_size, pipe_seed = self.settings.tolist()
+        epoch, order_seed, load_seed, pipe_seed, size, in_chunks, max_tokens, *rest = self.settings.tolist()
+        cut, speeds = Cut(size or None, bool(in_chunks), max_tokens or None, *rest), self.speeds
         worker = data.get_worker_info()
         assert worker is not None
         set_dataset_epoch(self._dataset, epoch)
@@ -246,19 +258,18 @@ class _Reader(data.IterableDataset[Any]):
             return
         # Collation differs by worker, and must not disturb the stream's shuffling.
         generators = rng.Generators()
-        for share in planning.shares(batches, self._plan, chunk_size=chunk_size or None):
-            outline = (share.smallest, share.largest, self.mark(share))
+        for share in planning.shares(batches, self._plan):
             seed = rng.derive(load_seed, worker.id, share.position)
             with generators.reseeded(seed):
-                collated = self.collate(share, micro or None, seed)
-            yield outline, collated
+                turn = self.make_turn(share, cut, seed, speeds)
+            yield turn
 
 
 def _seed_pipe(pipe: data.IterDataPipe[Any], seed: int) -> None:
     graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(seed))
 
 
-def _resumes_exactly(dataset: Any) -> bool:
+def resumes_exactly(dataset: Any) -> bool:
     if isinstance(dataset, IterableOfBatches):
         loader: Any = dataset.batches
         return is_torchdata_loader(loader) and not huggingface.has_shuffle_buffer(loader.dataset)

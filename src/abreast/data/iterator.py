@@ -109,8 +109,9 @@ class TurnIterator(abc.ABC, Generic[T]):
         if group.inside_join:
             group.barrier(Call(Op.LOADER, "starting a pass"), everyone=True)
         if self._cut.in_chunks:
-            group.check_same(Call(Op.LOADER, "its chunks"), {"chunk_size": self._cut.size})
-        running = self._position.begin_pass(self._cut)
+            sizes = {"chunk_size": self._cut.size, "max_tokens": self._cut.max_tokens}
+            group.check_same(Call(Op.LOADER, "its chunks"), sizes)
+        running = self._position.begin_pass(self._listener.adapt(self._cut))
         self._listener.begin_pass(running)
         # Only this warning depends on the search. With no batch left, nothing else would show the cycle.
         if running.start.position and any(type(user) is itertools.cycle for user in gc.get_referrers(self)):

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from abreast.data.batch_info import BatchInfo
 from abreast.data.passes import Pass
+from abreast.data.plan import Cut
 from abreast.data.turn import Turn
 
 
@@ -13,6 +14,9 @@ class LoopListener(Protocol):
 
     def loading(self) -> AbstractContextManager[object]:
         """Return a context for the loader's own work, after which the script goes on with a batch."""
+
+    def adapt(self, cut: Cut) -> Cut:
+        """Add to a new pass's cut what the run's models and options mean for dealing."""
 
     def begin_pass(self, running: Pass) -> None: ...
 

@@ -39,23 +39,38 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         return _BatchIterator(self._position, self._listener, Cut())
 
-    def steps(self, micro_batch_size: int | None = None, *, chunk_size: int | None = None) -> "Steps":
+    def steps(
+        self,
+        micro_batch_size: int | None = None,
+        *,
+        chunk_size: int | None = None,
+        max_tokens: int | None = None,
+    ) -> "Steps":
         """Iterate by updates. Each is an iterable that yields this worker's share in micro-batches.
 
         Args:
             micro_batch_size: cuts each worker's share.
             chunk_size: cuts the global batch, and deals whole chunks. Each has its own random numbers,
                 collation and BatchNorm statistics, so that those do not depend on the number of workers.
+            max_tokens: does the same with chunks of samples of like length, which have at most so many
+                tokens with their padding. The loader must have been prepared with `lengths`.
         """
-        if chunk_size is None:
-            if micro_batch_size is not None:
-                check_count("micro_batch_size", micro_batch_size)
-            return Steps(self._position, self._listener, Cut(micro_batch_size))
-        if micro_batch_size is not None:
-            raise ValueError("micro_batch_size does not go with chunk_size; chunks are the micro-batches")
-        check_count("chunk_size", chunk_size)
-        self._position.source.check_takes_chunks()
-        return Steps(self._position, self._listener, Cut(int(chunk_size), in_chunks=True))
+        source, cut = self._position.source, Cut()
+        options = {"micro_batch_size": micro_batch_size, "chunk_size": chunk_size, "max_tokens": max_tokens}
+        given = {name: value for name, value in options.items() if value is not None}
+        if len(given) > 1:
+            first, second, *_ = given
+            raise ValueError(f"{first} does not go with {second}; chunks are the micro-batches")
+        for name, value in given.items():
+            check_count(name, value)
+            if name != "micro_batch_size":
+                source.check_is_exact(name)
+            if name == "max_tokens":
+                source.check_budget(value)
+                cut = Cut(None, True, int(value))
+            else:
+                cut = Cut(int(value), name == "chunk_size")
+        return Steps(self._position, self._listener, cut)
 
     @property
     def num_real(self) -> int:
@@ -93,7 +108,7 @@ class Steps:
 
 
 class MicroBatches:
-    """The micro-batches of one update, as many on every worker. It can be iterated again.
+    """This worker's micro-batches of one update. It can be iterated again.
 
     Backward passes pool, and communicate on the last micro-batch only. Outside a loop over it, the
     current batch is the whole share.
@@ -104,12 +119,14 @@ class MicroBatches:
         self._turn = turn
         self._listener = listener
         self._num_loops = 0
+        running.fillers.begin_turn()
         self._share = running.enter_share(turn)
         listener.yield_share(running, self._share, None)
 
     def __len__(self) -> int:
-        self._listener.read_length(len(self._turn.batches))
-        return len(self._turn.batches)
+        length = self._pass.fillers.tell_count(self._turn.batches, self._turn.most_batches)
+        self._listener.read_length(length)
+        return length
 
     def __iter__(self) -> Iterator[Any]:
         running, listener = self._pass, self._listener
@@ -132,10 +149,13 @@ class MicroBatches:
 
     def _micro_batches(self, repeat: int) -> Iterator[Any]:
         running, batches = self._pass, self._turn.batches
-        device = running.source.group.device
-        for index, batch in enumerate(batches):
+        device, count = running.source.group.device, len(batches)
+        for index, ends_turn in running.fillers.go_through(batches, self._turn.most_batches):
             with self._listener.loading():
-                info, data = running.enter_micro_batch(self._share, batches, index), batch.on_device(device)
+                if index >= count:
+                    running.row_counts.add_fillers(batches[index].size)
+                info = running.enter_micro_batch(self._share, batches[index], index, ends_turn)
+                data = batches[index].on_device(device)
                 if index + 1 < len(batches):
                     batches[index + 1].start_copy(device)
                 self._listener.yield_micro_batch(running, info, data, repeat)

@@ -20,13 +20,14 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.transport import as_bytes
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.collation import Collate, load_piece
 from abreast.data.device_copy import one_ahead
+from abreast.data.lengths import Lengths
 from abreast.data.loader_workers import Jobs
-from abreast.data.plan import Plan, Share
+from abreast.data.plan import Cut, Plan, Share
 from abreast.data.seeds import Draws, Seeds
 from abreast.data.source import Request, Source, Trace, set_dataset_epoch
-from abreast.data.turn import Batch, Turn, cut_ready_made, mark_of
+from abreast.data.turn import Turn, mark_of
+from abreast.data.turn_maker import TurnMaker
 from abreast.errors import MismatchError
 
 # These draw from the global generators for their first batch only, and have no other state.
@@ -50,7 +51,8 @@ class _Job(NamedTuple):
     epoch: int
     seed: int
     share: Share
-    micro_batch_size: int | None
+    cut: Cut
+    speeds: tuple[float, ...]
 
 
 @dataclass
@@ -62,20 +64,26 @@ class _EarlierPass:
 
 class MapStyleSource(Source):
     def __init__(
-        self, loader: data.DataLoader[Any], plan: Plan, group: WorkerGroup, seeds: Seeds, number: int
+        self,
+        loader: data.DataLoader[Any],
+        plan: Plan,
+        group: WorkerGroup,
+        seeds: Seeds,
+        number: int,
+        lengths: Lengths | None,
     ) -> None:
-        super().__init__(loader, plan, group, seeds, number)
+        super().__init__(loader, plan, group, seeds, number, lengths)
         self.find_generators(self.samplers)
         self.has_stock_order = all(type(sampler) in _STOCK for sampler in self.samplers)
         self._stateful = [
             s for s in self.samplers if hasattr(s, "state_dict") and hasattr(s, "load_state_dict")
         ]
         self._history: list[_EarlierPass] = []  # only for a sampler that nothing but a replay restores
-        self._fetcher = _Fetcher(self.dataset, loader.collate_fn, self.whole, plan.tail)
+        self._fetcher = _Fetcher(self.dataset, self.maker)
         self._jobs = Jobs[_Job]()
 
     def must_agree(self, micro: int | None) -> bool:
-        if self.whole and micro is not None:
+        if (self.whole and micro is not None) or (self.lengths is not None and self.lengths.needs_samples):
             return True
         return not (
             self.shared or (self.has_stock_order and type(self.samplers[-1]) is data.DistributedSampler)
@@ -83,6 +91,7 @@ class MapStyleSource(Source):
 
     def fingerprint(self) -> dict[str, Any]:
         facts = _facts(self.dataset, "the data set")
+        facts["the content of lengths"] = self.lengths and self.lengths.fingerprint().to_bytes(4)
         for sampler in self.samplers:
             if type(sampler) is data.SubsetRandomSampler or type(sampler) in (list, range):
                 facts["the sampler's indices"] = _digest(getattr(sampler, "indices", sampler))
@@ -99,9 +108,9 @@ class MapStyleSource(Source):
             getattr(sampler, "generator", 0) in (None, torch.default_generator) for sampler in self.samplers
         )
 
-    def state_dict(self, trace: Trace | None, up_to_date: bool) -> dict[str, Any]:
+    def state_dict(self, trace: Trace | None, behind: int) -> dict[str, Any]:
         history = self._history[: trace["pass"]] if trace else self._history
-        return super().state_dict(trace, up_to_date) | {
+        return super().state_dict(trace, behind) | {
             "history": [earlier.num_batches for earlier in history],
             "history_draws": [[earlier.epoch, earlier.draws.state_dict()] for earlier in history],
             "samplers": trace["samplers"] if trace else [sampler.state_dict() for sampler in self._stateful],
@@ -123,36 +132,32 @@ class MapStyleSource(Source):
         super().load_state_dict(state)
 
     def turns(self, request: Request) -> Iterator[Turn]:
-        shares = planning.shares(self._order(request), self.plan, request.skip, request.cut.chunk_size)
+        shares = planning.shares(self._order(request), self.plan, request.skip)
+        jobs = (self._job_for(share, request) for share in shares)
         if self.loader.num_workers:
-            yield from self._turns_through_workers(request, shares)
+            yield from self._turns_through_workers(request, jobs)
             return
-        for share in shares:
-            with self.loading(request, share.position):
-                batches = self._fetcher.load(share, request.cut.size, self.load_seed(request, share.position))
-            yield Turn(self.pinned(batches), share.position, share.smallest, share.largest)
+        for job in jobs:
+            with self.loading(request, job.share.position):
+                turn = self._fetcher.load(job)
+            yield self.pinned(turn)
 
-    def _turns_through_workers(self, request: Request, shares: Iterator[Share]) -> Iterator[Turn]:
-        ahead: deque[Share] = deque()
+    def _job_for(self, share: Share, request: Request) -> _Job:
+        seed, speeds = self.load_seed(request, share.position), request.speeds.at(share.position)
+        return _Job(request.epoch, seed, share, request.cut, speeds)
 
-        def jobs() -> Iterator[_Job]:
-            for share in shares:
-                ahead.append(share)
-                yield _Job(request.epoch, self.load_seed(request, share.position), share, request.cut.size)
-
-        self._jobs.current = jobs()
+    def _turns_through_workers(self, request: Request, jobs: Iterator[_Job]) -> Iterator[Turn]:
+        self._jobs.current = jobs
         seed = request.draws.derive("loader workers", request.epoch, self.plan.rank)
-        items = self.through_workers(self._fetcher, self._jobs, torch.Generator().manual_seed(seed))
+        turns = self.through_workers(self._fetcher, self._jobs, torch.Generator().manual_seed(seed))
         # A sampler of the user's own may follow the training, and must be read no earlier than in torch.
         if self.has_stock_order and self.group.is_stream_ordered:
-            items = one_ahead(items, self._start_copy)
-        for batches in items:
-            share = ahead.popleft()
-            yield Turn(batches, share.position, share.smallest, share.largest)
+            return one_ahead(turns, self._start_copy)
+        return turns
 
-    def _start_copy(self, batches: list[Batch]) -> None:
-        if batches:
-            batches[0].start_copy(self.group.device)
+    def _start_copy(self, turn: Turn) -> None:
+        if turn.batches:
+            turn.batches[0].start_copy(self.group.device)
 
     def _order(self, request: Request) -> Iterator[list[Any]]:
         """Yield the sampler's batches, drawn from generators that are the same on all workers.
@@ -160,7 +165,7 @@ class MapStyleSource(Source):
         A resumed pass is drawn again from its start, with the user's generators wound back. Once it has
         caught up they go forward again, since something else may have drawn from them meanwhile.
         """
-        epoch, _, _, draws, trace, resumed = request
+        epoch, draws, trace, resumed = request.epoch, request.draws, request.trace, request.resumed
         now = self.generator_states()
         if resumed:
             self.set_generator_states(resumed["start"])
@@ -208,32 +213,22 @@ class MapStyleSource(Source):
 class _Fetcher(data.Dataset[Any]):
     """Loads and collates this worker's share, in this process or in a loader worker."""
 
-    def __init__(self, dataset: Any, collate: Collate, whole: bool, tail: str) -> None:
+    def __init__(self, dataset: Any, maker: TurnMaker) -> None:
         self._dataset = dataset
-        self._collate = collate
-        self._whole = whole
-        self._tail = tail
-        self._many = getattr(dataset, "__getitems__", None)
+        self._maker = maker
+        self._many = None if maker.is_whole else getattr(dataset, "__getitems__", None)
         self._epoch = -1
 
-    def load(self, share: Share, micro_batch_size: int | None, seed: int) -> list[Batch]:
-        batches = []
-        for piece in planning.pieces(share, None if self._whole else micro_batch_size, self._tail):
-            if self._whole:
-                batches += cut_ready_made(
-                    self._collate(self._dataset[piece.items[0]]), piece, micro_batch_size
-                )
-            else:
-                batches.append(load_piece(self._samples, self._collate, piece, share, seed))
-        return batches
+    def load(self, job: _Job) -> Turn:
+        return self._maker.make(job.share, self._samples, job.cut, job.seed, job.speeds)
 
-    def __getitem__(self, job: _Job) -> list[Batch]:
+    def __getitem__(self, job: _Job) -> Turn:
         """Load one turn, in a loader worker."""
         if job.epoch != self._epoch:  # a persistent worker has its own copy of the data set
             set_dataset_epoch(self._dataset, job.epoch)
             self._epoch = job.epoch
         rng.seed_all(job.seed)
-        return self.load(job.share, job.micro_batch_size, job.seed)
+        return self.load(job)
 
     def _samples(self, indices: list[Any]) -> Any:
         return self._many(indices) if self._many else [self._dataset[index] for index in indices]

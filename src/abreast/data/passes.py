@@ -5,39 +5,14 @@ from collections.abc import Iterator
 
 from abreast._util.progress import Progress
 from abreast.data.batch_info import BatchInfo
+from abreast.data.fillers import FillersOnDemand
 from abreast.data.plan import Cut
 from abreast.data.randomness import LoopGenerators
+from abreast.data.row_counts import RowCounts
 from abreast.data.seeds import Draws
 from abreast.data.source import Place, Request, Source, Trace
 from abreast.data.turn import Batch, Turn
 from abreast.data.turn_agreement import agreed_turns
-
-_MAX_RUNS = 10_000
-
-
-class RowCounts:
-    """Counts the rows that a worker was given in each turn of a pass, so that results can be put in order."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.num_real = 0
-        self.runs: list[list[int]] | None = []  # of [rows, real rows, turns]; None once there are too many
-
-    def add(self, batches: list[Batch]) -> None:
-        rows = num_real = 0
-        for batch in batches:
-            rows += batch.size
-            num_real += batch.num_real
-        self.rows += rows
-        self.num_real += num_real
-        if self.runs is None:
-            return
-        if self.runs and self.runs[-1][:2] == [rows, num_real]:
-            self.runs[-1][2] += 1
-        elif len(self.runs) < _MAX_RUNS:
-            self.runs.append([rows, num_real, 1])
-        else:
-            self.runs = None
 
 
 class Pass:
@@ -61,6 +36,9 @@ class Pass:
         self.cut = cut
         self.turn = start.turn
         self.position = start.position  # in the source's batches, after the current turn
+        self.dealt_at = 0  # as in `Turn`, of the furthest so far
+        self.speeds = source.open_speeds()
+        self.fillers = FillersOnDemand(source.group)
         self.trace: Trace = {}
         self.row_counts = RowCounts()
         self.info: BatchInfo | None = None  # the latest
@@ -82,7 +60,7 @@ class Pass:
         source.set_epoch(self.epoch)
         generators.enter(self)
         resumed = None if start.source is None else start.source["trace"]
-        request = Request(self.epoch, start.position, cut, draws, self.trace, resumed)
+        request = Request(self.epoch, start.position, cut, draws, self.trace, resumed, self.speeds)
         self._turns: Iterator[Turn] = source.turns(request)
         if source.group.size > 1 and source.must_agree(cut.size):
             self._turns = agreed_turns(self._turns, source, start.position)
@@ -136,7 +114,7 @@ class Pass:
             self.exhausted = True
             return None
         self.turn += 1
-        self.position = turn.position
+        self.position, self.dealt_at = turn.position, max(self.dealt_at, turn.dealt_at)
         turn.batches.sort(key=lambda batch: batch.filler)  # a collator may have emptied any micro-batch
         self.row_counts.add(turn.batches)
         if self.cut.in_chunks:
@@ -153,19 +131,29 @@ class Pass:
             rows += batch.weight
             num_real += batch.num_real
             filler_rows += batch.size - batch.weight
-        identity = (self.source.number, self.number, self.turn, None)
-        self.info = BatchInfo(*identity, self.position, rows, num_real, filler_rows, turn.smallest)
+        identity, places = (self.source.number, self.number, self.turn, None), _places_of(turn.batches)
+        self.info = BatchInfo(
+            *identity,
+            self.position,
+            rows,
+            num_real,
+            filler_rows,
+            turn.smallest,
+            places=places,
+            batch_size=turn.batch_size,
+        )
         return self.info
 
-    def enter_micro_batch(self, share: BatchInfo, batches: list[Batch], index: int) -> BatchInfo:
-        batch = batches[index]
+    def enter_micro_batch(self, share: BatchInfo, batch: Batch, index: int, ends_turn: bool) -> BatchInfo:
         self.info = share._replace(
             micro_batch=index,
             rows=batch.weight,
             num_real=batch.num_real,
             filler_rows=batch.size - batch.weight,
-            ends_turn=index == len(batches) - 1,
+            ends_turn=ends_turn,
             chunk=batch.chunk,
+            places=_places_of([batch]),
+            work=batch.work,
         )
         return self.info
 
@@ -184,3 +172,9 @@ class Pass:
             self.active, self._backwards_at_end = False, self._progress.backwards
             self._generators.leave(self)
             self._turns = iter(())  # which lets loader workers go
+
+
+def _places_of(batches: list[Batch]) -> tuple[int, ...] | None:
+    if not batches or batches[0].places is None:
+        return None
+    return tuple(place for batch in batches for place in batch.row_places)

@@ -1,12 +1,9 @@
 """Who gets which samples in which turn. Pure arithmetic, on indices or on a stream's samples."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from abreast._util.flat_buffers import split_sizes
 
 
 @dataclass(frozen=True)
@@ -21,21 +18,36 @@ class Plan:
 
 
 class Cut(NamedTuple):
-    """How a pass cuts its shares into micro-batches."""
+    """How a pass cuts its batches into micro-batches or chunks, and what it heeds in dealing them."""
 
-    size: int | None = None  # None leaves them whole
+    size: int | None = None  # of a micro-batch or a chunk
     in_chunks: bool = False
+    max_tokens: int | None = None  # of a chunk, in place of its size
+    in_lockstep: bool = False  # whether the workers go through each micro-batch together, as with sharding
+    in_order: bool = False  # whether a worker's chunks must be neighbours
+    attention_span: int = 1  # as in `balance.work_of`
 
     @property
-    def chunk_size(self) -> int | None:
-        return self.size if self.in_chunks else None
+    def leaves_shares_whole(self) -> bool:
+        return self.size is None and not self.in_chunks
 
 
 class Chunk(NamedTuple):
-    """A place in a global batch that is cut alike for any number of workers. A filler copies chunk 0."""
+    """A place in a global batch that is cut alike for any number of workers. A filler has the number 0."""
 
     number: int
     total: int
+
+
+class Piece(NamedTuple):
+    """The items that are collated into one batch or micro-batch."""
+
+    items: list[Any]
+    num_real: int
+    filler: bool
+    chunk: Chunk | None = None
+    places: list[int] | None = None  # of its real items in the global batch, if shares are not in its order
+    work: float = 0.0
 
 
 class Share(NamedTuple):
@@ -48,21 +60,11 @@ class Share(NamedTuple):
     largest: int
     position: int  # how many of the source's batches are used up after this turn
     neighbours: Sequence[list[Any]] = ()  # all of the source's batches in this turn
-    first_chunk: Chunk | None = None
+    pieces: list[Piece] | None = None  # if it was dealt in pieces, by `dealing.py`
+    most_pieces: int = 0  # that any worker has then
 
 
-class Piece(NamedTuple):
-    """The items that are collated into one batch or micro-batch."""
-
-    items: list[Any]
-    num_real: int
-    filler: bool
-    chunk: Chunk | None = None
-
-
-def shares(
-    batches: Iterable[list[Any]], plan: Plan, skip: int = 0, chunk_size: int | None = None
-) -> Iterator[Share]:
+def shares(batches: Iterable[list[Any]], plan: Plan, skip: int = 0) -> Iterator[Share]:
     """Yield this worker's share of each turn, which may be empty, starting after `skip` batches.
 
     With `split="none"`, workers know nothing of each other here, and may end at different turns.
@@ -80,9 +82,7 @@ def shares(
         # Padding must know the last turn. Nothing else reads ahead.
         following = list(itertools.islice(batches, per_turn)) if head else None
         padding = head if following == [] else []
-        if chunk_size is not None:
-            yield deal_chunks(group[0], plan, chunk_size, position)
-        elif plan.split == "samples":
+        if plan.split == "samples":
             yield _cut(group[0], plan, padding, position)
         else:
             yield _deal(group, plan.rank % per_turn, per_turn, plan.batch_size, padding, position)
@@ -91,28 +91,18 @@ def shares(
 
 def pieces(share: Share, micro: int | None, tail: str) -> list[Piece]:
     """Cut a share into micro-batches, as many as the largest share has. Fillers come last."""
+    if share.pieces is not None:
+        return share.pieces
     if not share.items and tail == "ragged":
         return []
     if micro is None:
         return [Piece(share.items or share.spare, share.num_real, not share.items)]
     result: list[Piece] = []
-    first = share.first_chunk
     for start in range(0, max(share.largest, 1), micro):
         items = share.items[start : start + micro]
         num_real = min(max(share.num_real - start, 0), len(items))
-        chunk = None if first is None else Chunk(first.number + len(result) if items else 0, first.total)
-        result.append(Piece(items or share.spare[:micro], num_real, not items, chunk))
+        result.append(Piece(items or share.spare[:micro], num_real, not items))
     return result
-
-
-def deal_chunks(batch: list[Any], plan: Plan, chunk_size: int, position: int) -> Share:
-    """Give each worker neighbouring chunks, so that shares are in the data's order."""
-    total = max(math.ceil(len(batch) / chunk_size), 1)
-    firsts = list(itertools.accumulate(split_sizes(total, plan.size), initial=0))
-    bounds = [min(first * chunk_size, len(batch)) for first in firsts]
-    sizes = [end - start for start, end in itertools.pairwise(bounds)]
-    items, first = batch[bounds[plan.rank] : bounds[plan.rank + 1]], Chunk(firsts[plan.rank], total)
-    return Share(items, len(items), batch[:chunk_size], min(sizes), max(sizes), position, [batch], first)
 
 
 def _cut(batch: list[Any], plan: Plan, padding: list[list[Any]], position: int) -> Share:

@@ -191,7 +191,7 @@ class Position:
         if current is None or (
             self._has_ended(current) and not self._awaits_scheduler(current, scheduled_epochs)
         ):
-            return Place(self._next_epoch(), source=self.source.state_dict(None, True))
+            return Place(self._next_epoch(), source=self.source.state_dict(None, 0))
         if current is not self._passes[-1] and self._passes[-1].active and not current.active:
             warn(
                 "the loop has read ahead into the next epoch, whose order a resumed run will draw anew; "
@@ -199,7 +199,7 @@ class Position:
             )
         position, turn = self._reached(current)
         self._saved_at = (current, turn)
-        source = self.source.state_dict(current.trace, position == current.position)
+        source = self.source.state_dict(current.trace, current.position - position)
         return Place(current.epoch, position, turn, source, current.draws.state_dict())
 
     def restore(self, place: Place, history: History) -> None:

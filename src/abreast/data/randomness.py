@@ -28,6 +28,8 @@ class LoopGenerators:
         self._installed_seed = 0  # torch's, as we left it; another means that the script has reseeded
         self._shared = rng.Interlude(device, quiet=True)
         self.is_sharing = False
+        # For a checkpoint, in place of the outer state, while a batch that was drawn from that is untrained.
+        self.state_to_resume: rng.State | None = None
 
     @property
     def num_passes(self) -> int:
@@ -40,6 +42,8 @@ class LoopGenerators:
         rng.restart_rnn_dropout(self._device)
 
     def leave(self, ended: object) -> None:
+        if ended not in self._displaced:  # a pass of `run.share` enters and leaves in each turn
+            return
         self._adopt_script_seed()
         passes = list(self._displaced)
         inner = passes[passes.index(ended) + 1 :]

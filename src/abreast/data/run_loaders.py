@@ -56,7 +56,8 @@ class RunLoaders:
     def after_backward(self, newly_trained: Iterable[Pass]) -> None:
         """Take note of a backward pass, which is the first on these passes."""
         for trained in newly_trained:
-            self.positions[trained.source.number].begin_training(trained)
+            if not trained.source.is_given:
+                self.positions[trained.source.number].begin_training(trained)
         self.order.after_backward()
 
     def release(self) -> None:

@@ -6,15 +6,18 @@ from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, TensorDataset, default_collate
 
 from abreast._util import rng
 from abreast._util.rng import AnyGenerator
 from abreast.comm import WorkerGroup
+from abreast.data.lengths import Lengths
 from abreast.data.loader_workers import inner_loader, start_pass
 from abreast.data.plan import Cut, Plan
 from abreast.data.seeds import Draws, Seeds, draw_seed
-from abreast.data.turn import Batch, Turn
+from abreast.data.speeds import Speeds
+from abreast.data.turn import Turn
+from abreast.data.turn_maker import TurnMaker
 
 Trace = dict[str, Any]
 """What a source notes during a pass, so that the pass can be continued from a checkpoint."""
@@ -40,14 +43,22 @@ class Request(NamedTuple):
     draws: Draws
     trace: Trace  # the source fills it
     resumed: Trace | None  # that of a saved pass
+    speeds: Speeds
 
 
 class Source(abc.ABC):
     """Reads this worker's turns from the parts of the user's loader: its data set, sampler and collator."""
 
     def __init__(
-        self, loader: DataLoader[Any], plan: Plan, group: WorkerGroup, seeds: Seeds, number: int
+        self,
+        loader: DataLoader[Any],
+        plan: Plan,
+        group: WorkerGroup,
+        seeds: Seeds,
+        number: int,
+        lengths: Lengths | None,
     ) -> None:
+        self.lengths = lengths
         self.loader = loader
         self.dataset: Any = loader.dataset
         self.plan = plan
@@ -57,8 +68,11 @@ class Source(abc.ABC):
         self.seconds = 0.0  # spent on loading, without waits for other workers
         self.is_data_loader = True  # and not another iterable, which we have put into one
         self.is_per_worker = False  # whether the script means to keep each worker's results apart
+        self.is_given = False  # whether the script makes the batches, and gives them to `run.share`
         self.has_stock_order = False  # whether torch's own samplers make it
         self.whole = loader.batch_sampler is None
+        self.maker = TurnMaker(plan, loader.collate_fn, self.whole, lengths)
+        self.lead = (loader.prefetch_factor or 0) * loader.num_workers + 2  # more turns than it deals ahead
         self.shared = plan.split != "none"  # whether all workers go through the same batches
         self.samplers = sampler_chain(loader)
         self.own_generator = None if loader.generator is torch.default_generator else loader.generator
@@ -79,6 +93,10 @@ class Source(abc.ABC):
     def must_agree(self, micro: int | None) -> bool:
         """Say whether the workers have to tell each other, in every turn, what they have."""
 
+    def open_speeds(self) -> Speeds:
+        """Return the speeds of a new pass, which are all 1."""
+        return Speeds(self.plan.size)
+
     def sizes(self) -> dict[str, object]:
         sized = isinstance(self.dataset, Sized) and bool(self.samplers)
         return {
@@ -95,20 +113,29 @@ class Source(abc.ABC):
         """Return the facts that must be equal on all workers that go through the same batches."""
         return {}
 
-    def state_dict(self, trace: Trace | None, up_to_date: bool) -> dict[str, Any]:
-        """Return the state for a checkpoint. With `up_to_date`, no turn that was read comes again."""
+    def state_dict(self, trace: Trace | None, behind: int) -> dict[str, Any]:
+        """Return the state for a checkpoint, which lies `behind` what was read by so many batches."""
         return {"generators": self.generator_states(), "trace": trace and dict(trace)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.set_generator_states(state["generators"])
 
-    def check_takes_chunks(self) -> None:
+    def check_is_exact(self, option: str) -> None:
+        """Refuse an option that deals the global batch, if there is none that is the same on any workers."""
         for name, value, needed in (("split", self.plan.split, "samples"), ("tail", self.plan.tail, "exact")):
             if value != needed:
+                other = "" if option == "lengths" else ", or micro_batch_size"
                 raise ValueError(
-                    f'chunk_size does not go with {name}="{value}", under which the batches depend on the '
-                    f'number of workers; use {name}="{needed}" and no DistributedSampler, or micro_batch_size'
+                    f'{option} does not go with {name}="{value}", under which the batches depend on the '
+                    f'number of workers; use {name}="{needed}" and no DistributedSampler{other}'
                 )
+
+    def check_budget(self, max_tokens: int) -> None:
+        """Refuse `max_tokens` now, if it is known that a sample will not fit."""
+        if self.lengths is None:
+            raise ValueError("max_tokens needs each sample's length; give run.prepare_loader its lengths=")
+        if self.has_stock_order and type(self.samplers[-1]) in (RandomSampler, SequentialSampler):
+            self.lengths.check_all_fit(max_tokens)
 
     def set_epoch(self, epoch: int) -> None:
         for holder in self.samplers:
@@ -147,15 +174,19 @@ class Source(abc.ABC):
 
     def load_seed(self, request: Request, position: int = 0) -> int:
         """Return the seed for loading one batch. It does not depend on the loader worker that does so."""
-        rank = None if request.cut.in_chunks else self.plan.rank
+        rank = None if self._loads_alike(request.cut) else self.plan.rank
         return request.draws.derive("load", request.epoch, rank, position)
+
+    def _loads_alike(self, cut: Cut) -> bool:
+        """Say whether a sample must be loaded with the same draws on any worker."""
+        return cut.in_chunks or (self.lengths is not None and self.lengths.needs_samples)
 
     def loading(self, request: Request, position: int) -> contextlib.AbstractContextManager[None]:
         """Seed the generators for loading one batch in this process.
 
         So a batch is augmented alike whenever it is loaded, and on all workers that share its sequences.
         """
-        if self._loading_never_draws and not request.cut.in_chunks:
+        if self._loading_never_draws and not self._loads_alike(request.cut):
             return contextlib.nullcontext()
         return self._loading.reseeded(self.load_seed(request, position))
 
@@ -172,11 +203,9 @@ class Source(abc.ABC):
         """End persistent loader workers now, and not whenever the collector comes."""
         self._inner = None
 
-    def pinned(self, batches: list[Batch]) -> list[Batch]:
-        """Pin batches that were made in this process, if the user's loader asks for that."""
-        if self.loader.pin_memory and self.group.device.type != "cpu":
-            return [batch.pin_memory() for batch in batches]
-        return batches
+    def pinned(self, turn: Turn) -> Turn:
+        """Pin a turn that was made in this process, if the user's loader asks for that."""
+        return turn.pin_memory() if self.loader.pin_memory and self.group.device.type != "cpu" else turn
 
 
 def set_dataset_epoch(dataset: Any, epoch: int) -> None:

@@ -14,6 +14,8 @@ from abreast.data.device_copy import DeviceCopy
 from abreast.data.plan import Chunk, Piece
 from abreast.errors import AbreastError
 
+NO_PLACE, UNKNOWN = -1, -2  # in the global batch: of a filler's row, and of a real one that was not followed
+
 
 @dataclass(slots=True)
 class Batch:
@@ -24,11 +26,24 @@ class Batch:
     num_real: int  # these come first
     filler: bool = False
     chunk: Chunk | None = None
+    places: list[int] | None = None  # as in `Piece`; a collate function that drops samples makes them UNKNOWN
+    work: float = 0.0
     device_copy: DeviceCopy | None = None  # of its data, once that has been started
 
     @property
     def weight(self) -> int:
         return 0 if self.filler else self.size
+
+    @property
+    def number(self) -> int | None:
+        """Its number among the global batch's chunks, if it is a real one."""
+        return None if self.filler or self.chunk is None else self.chunk.number
+
+    @property
+    def row_places(self) -> list[int]:
+        """Each row's place in the global batch, or `NO_PLACE`."""
+        places = self.places or []
+        return places + [NO_PLACE] * (self.size - len(places))
 
     def pin_memory(self) -> "Batch":
         """Return a copy in pinned memory. A DataLoader calls this."""
@@ -47,7 +62,8 @@ class Batch:
         return replace(self, data=copy_containers(self.data), device_copy=None)
 
     def repeated(self, filler: bool) -> "Batch":
-        return Batch(copy.deepcopy(self.data), self.size, 0, filler)
+        places = None if self.places is None else list[int]()
+        return Batch(copy.deepcopy(self.data), self.size, 0, filler, self.chunk, places, self.work)
 
 
 @dataclass(slots=True)
@@ -58,7 +74,15 @@ class Turn:
     position: int
     smallest: int  # of the workers' shares, as far as this worker knows
     largest: int
-    mark: int = 0  # of a stream's first samples, which must be the same on all workers
+    most_batches: int = 0  # of any worker, if it was dealt in pieces; this one may need fillers up to that
+    dealt_at: int = (
+        0  # its position as whoever has dealt it counts; a stream's loader workers count their own
+    )
+    batch_size: int = 0  # as in `BatchInfo`
+    mark: int = 0  # of what must be the same on all workers: a stream's first samples, and how it was dealt
+
+    def pin_memory(self) -> "Turn":
+        return replace(self, batches=[batch.pin_memory() for batch in self.batches])
 
 
 def mark_of(samples: Any) -> int:

@@ -36,6 +36,9 @@ def check_same_data(source: Source) -> None:
     if source.group.size == 1:
         return
     facts: dict[str, object] = {"split": source.plan.split, "tail": source.plan.tail}
+    facts["the kind of lengths"] = (
+        source.lengths and ("a sequence", "a function")[source.lengths.needs_samples]
+    )
     if source.shared:
         facts |= source.sizes() | source.fingerprint()
     own = (facts, source.generator_states())
@@ -72,8 +75,8 @@ def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterat
         outlines = [offer.outline for offer in offers.values()]
         if source.shared and len(set(outlines)) > 1:
             raise MismatchError(
-                f"the workers' streams differ in length or content, near batch {position}; seed the "
-                'stream alike on all workers, or use split="none" for data that is already split'
+                f"the workers' streams differ in length or content, or their samples in length, near batch "
+                f'{position}; seed the data alike on all workers, or use split="none" if it is already split'
             )
         if not any(outlines):
             return
@@ -87,7 +90,7 @@ def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterat
         if not source.shared:
             current.largest = max(outline.largest for outline in outlines if outline)
             current.smallest = min(outline.smallest if outline else 0 for outline in outlines)
-        if current.batches or tail != "ragged":
+        if (current.batches or tail != "ragged") and not current.most_batches:
             for index in range(len(current.batches), max(offer.num_batches for offer in offers.values())):
                 assert spare is not None
                 is_padding = tail == "pad" and index == 0 and own_spare
@@ -98,7 +101,7 @@ def agreed_turns(turns: Iterator[Turn], source: Source, position: int) -> Iterat
 def _all_gather_offers(source: Source, turn: Turn | None, has_spare: bool) -> dict[int, _Offer]:
     """Exchange what each worker has for the next turn, as plain tuples to keep the message small."""
     outline = None if turn is None else (turn.position, turn.smallest, turn.largest, turn.mark)
-    own = (0 if turn is None else len(turn.batches), outline, has_spare)
+    own = (0 if turn is None else turn.most_batches or len(turn.batches), outline, has_spare)
     everyone = source.group.all_gather_object(
         _NEXT_TURN, own, usually_equal=True, everyone=source.plan.tail != "ragged"
     )

@@ -74,11 +74,6 @@ def check(args: TrainingArguments, run_options: Mapping[str, Any]) -> None:
     for name, cure in _REFUSED_RUN_OPTIONS.items():
         if name in run_options:
             raise ValueError(f"the Trainer's run_options cannot have {name}; {cure}")
-    if args.train_sampling_strategy == "batch_rebalance":
-        raise ValueError(
-            'abreast.hf cannot honour train_sampling_strategy="batch_rebalance", whose batches depend on the '
-            'number of workers; use "group_by_length"'
-        )
     if "lomo" in args.optim.value or "layerwise" in args.optim.value:
         raise ValueError(
             f'abreast.hf cannot honour optim="{args.optim.value}", which steps during backward, before the '

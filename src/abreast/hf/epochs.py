@@ -114,6 +114,7 @@ class TrainerEpochs:
         if self._loader is not None:  # a callback has called
             return loader
         self._loader, self._size = loader, self._trainer.args.gradient_accumulation_steps
+        loader.max_tokens = self._trainer.max_tokens
         if has_length(loader.original):
             self._length = loader.num_batches()
             self._place = TrainerPlace(updates_per_epoch=-(-self._length // self._size))

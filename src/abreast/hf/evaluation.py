@@ -92,7 +92,7 @@ class EvaluationReplay:
                 return self._predict_one(model, inputs, args, options)
         if not self._results:
             (chunk,) = dealt.chunks
-            with on_one_batch(self._trainer, dealt.seeds[0], chunk.filler) as counts:
+            with on_one_batch(self._trainer, dealt.seed_of(chunk), chunk.filler) as counts:
                 prediction = self._predict_one(model, chunk.data, args, options)
             everyone = self._trainer.run.integration.exchange(
                 "predictions", [(prediction, counts)] * chunk.num_real

@@ -1,7 +1,7 @@
 """The Trainer's loaders. The batches that one process would have are dealt to the workers as chunks.
 
 Every worker goes through the whole order, or the whole stream, exactly as Accelerate's loader would in one
-process. `data/plan.py` then deals the batches of each update, and a worker collates only its own.
+process. `dealer.py` then deals each update's batches by their work, and a worker collates its own.
 """
 
 import contextlib
@@ -18,13 +18,14 @@ from torch.utils import data
 from abreast._util import rng
 from abreast._util.nested import copy_contents, to_device
 from abreast.comm import Call, Op
-from abreast.data import plan
 from abreast.data.loader_workers import Jobs, inner_loader, start_pass
+from abreast.data.plan import Cut
 from abreast.data.seeds import Draws, draw_seed
 from abreast.data.turn import Batch, mark_of
 from abreast.data.turn_agreement import check_same_data
 from abreast.errors import MismatchError, warn
 from abreast.hf.dataset_generators import load_with_seed
+from abreast.hf.dealer import Dealer
 from abreast.hf.sample_check import check_same_contents
 from abreast.run.run import Run
 
@@ -32,13 +33,18 @@ _MARKED_TURNS = 4  # in which the workers compare what they have read
 
 
 class OwnChunks(NamedTuple):
-    """This worker's chunks of the batches that are dealt together. All workers have equally many."""
+    """This worker's chunks of the batches that are dealt together."""
 
     chunks: list[Batch]  # fillers come last; until they are loaded, their data is indices or samples
-    seeds: list[int]  # one for each chunk
+    seeds: dict[int, int]  # by the number of a chunk
+    most: int  # the largest number of chunks that any worker has
     num_dealt: int  # to all workers
     mark: int | None  # a checksum of the first batch of all, early in a pass
     is_last: bool
+
+    def seed_of(self, chunk: Batch) -> int:
+        assert chunk.chunk is not None
+        return self.seeds[chunk.chunk.number]
 
     @property
     def real(self) -> list[Batch]:
@@ -66,6 +72,7 @@ class DealtLoader:
         """Wrap a loader. `on_batch` hears whether each yielded batch is a filler, and None after the last."""
         self.original = original
         self.epoch = 0
+        self.max_tokens: int | None = None  # by which the batches that are dealt together are cut anew
         self.has_begun = False  # whether it has had a pass, also before a resume
         self.drawn_at_end: rng.State = {}  # what the end of the order has left in the global generators
         self.was_pooled = False  # whether the loop over it has shared anything with the other workers
@@ -207,20 +214,21 @@ class DealtLoader:
         assert inner.generator is not None
         inner.generator.manual_seed(self._seed if inner.persistent_workers else seed)
         num_empty = skip % max(inner.num_workers, 1)
-        self._jobs.current = itertools.chain([OwnChunks([], [], 0, 0, False)] * num_empty, jobs)
+        self._jobs.current = itertools.chain([OwnChunks([], {}, 0, 0, 0, False)] * num_empty, jobs)
         return itertools.islice(start_pass(inner), num_empty, None)
 
     def _deal(self, groups: Iterable[tuple[list[Any], bool]], seed: int, first: int) -> Iterator[OwnChunks]:
         """Yield this worker's chunks of each group of batches, still to be loaded. `first` numbers those."""
+        dealer = Dealer(self._source, self._run.integration.adapt(Cut(None, True, self.max_tokens)))
         for count, (group, is_last) in enumerate(groups):
-            share = plan.deal_chunks(group, self._source.plan, chunk_size=1, position=count)
-            chunks, seeds = [], []
-            for piece in plan.pieces(share, 1, "exact"):
-                assert piece.chunk is not None
-                chunks.append(Batch(piece.items[0], 1, piece.num_real, piece.filler, piece.chunk))
-                seeds.append(rng.derive(seed, first + piece.chunk.number))
-            mark = mark_of(group[0]) if count < _MARKED_TURNS else None
-            yield OwnChunks(chunks, seeds, len(group), mark, is_last)
+            chunks, dealt = dealer.deal(group)
+            # Under a token budget, an update may have more chunks than batches.
+            places = [(first, n) if self.max_tokens else (first + n,) for n in range(len(dealt.groups))]
+            seeds = {
+                own.chunk.number: rng.derive(seed, *places[own.chunk.number]) for own in chunks if own.chunk
+            }
+            mark = mark_of((group[0], dealt.works)) if count < _MARKED_TURNS else None
+            yield OwnChunks(chunks, seeds, dealt.most, len(group), mark, is_last)
             first += len(group)
 
     def _make_inner(self) -> data.DataLoader[Any] | None:
@@ -302,8 +310,8 @@ class _ChunkLoader(data.Dataset[OwnChunks]):
         self._makes_batches = loader.batch_sampler is not None
 
     def __getitem__(self, own: OwnChunks) -> OwnChunks:
-        for chunk, seed in zip(own.chunks, own.seeds, strict=True):
-            load = functools.partial(self._load, chunk.data)
+        for chunk in own.chunks:
+            load, seed = functools.partial(self._load, chunk.data), own.seed_of(chunk)
             chunk.data = load_with_seed(load, rng.derive(seed, "loading"), self._collate, self._dataset)
         return own
 

@@ -14,7 +14,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from abreast import _torch, versions
 from abreast._util.paths import local_folder
-from abreast.errors import warn
+from abreast.errors import check_count, warn
 from abreast.hf import arguments, checkpoints, logged_counts, private_names
 from abreast.hf.accelerator import TrainerAccelerator
 from abreast.hf.checkpoints import CheckpointMixin
@@ -41,6 +41,8 @@ class TrainerMixin(CheckpointMixin):
     Args:
         global_batch_size: the samples in one update. By default it is what the stock Trainer would use on
             these workers, or what the checkpoint that is resumed has used.
+        max_tokens: cuts each global batch into micro-batches of samples of like length, with at most so many
+            tokens each, padding included. The loss must be divided by `num_items_in_batch`.
         run_options: arguments for `abreast.Run`, such as `{"shard_parameters": True}`.
     """
 
@@ -63,11 +65,15 @@ class TrainerMixin(CheckpointMixin):
         self,
         *args: Any,
         global_batch_size: int | None = None,
+        max_tokens: int | None = None,
         run_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         private_names.warn_if_untried()
         arguments.check_class(type(self))
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        self.max_tokens = max_tokens
         self._given_global_batch_size = global_batch_size
         self._run_options = dict(run_options or {})
         self._epochs = None
@@ -167,7 +173,7 @@ class TrainerMixin(CheckpointMixin):
         """Run the stock loop as that of one process. By now a search has set the batch size."""
         checkpoint = resume_from_checkpoint
         accumulation = self._choose_global_batch(checkpoint)
-        if accumulation < self.run.data_size:
+        if accumulation < self.run.data_size and self.max_tokens is None:
             warn(
                 f"the global batch of {self.global_batch_size} makes only {accumulation} micro-batch(es), so "
                 f"some of the {self.run.data_size} workers are idle; lower per_device_train_batch_size"
@@ -191,6 +197,13 @@ class TrainerMixin(CheckpointMixin):
         self.run = self.accelerator.run = self._make_run()
         vars(self).pop("_eval_dataloaders", None)  # they were dealt by the old one
         self._begun_loaders.clear()
+
+    def _get_train_sampler(self, *args: Any, **options: Any) -> Any:
+        """Make the sampler that one process has, since that of `batch_rebalance` splits by the workers."""
+        if self.args.train_sampling_strategy != "batch_rebalance":
+            return self._stock._get_train_sampler(*args, **options)
+        with replaced(self.args.distributed_state, num_processes=1, process_index=0):
+            return self._stock._get_train_sampler(*args, **options)
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
         self._model_of_run = self.model

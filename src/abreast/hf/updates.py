@@ -15,7 +15,7 @@ import torch
 
 from abreast.data.turn import Batch
 from abreast.errors import AbreastError
-from abreast.hf import logged_counts
+from abreast.hf import logged_counts, token_budget
 from abreast.hf.accelerator import Scope
 from abreast.hf.control import SharedControl
 from abreast.hf.epochs import TrainerEpochs
@@ -30,6 +30,7 @@ from abreast.run.integration import Integration
 class Outcome(NamedTuple):
     """What one micro-batch has given, for the Trainer's loop on every worker."""
 
+    number: int  # in its update
     step: int
     operations: float
     tokens: int
@@ -60,6 +61,8 @@ class UpdateReplay:
         self._losses: list[torch.Tensor] = []  # of those
         self._heard: deque[tuple[Outcome, float]] = deque()  # all workers', which are yet to be added up
         self._num_ahead = 0  # the micro-batches of this update that the loop has not come to
+        self._must_check_loss = trainer.max_tokens is not None  # in the first update
+        self._traced_total = torch.zeros(())
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return replaced(self._trainer, **self._replacements())
@@ -86,6 +89,8 @@ class UpdateReplay:
         self._trainer._tr_loss = self._loss_sum  # noqa: SLF001
         self._own = own = self._epochs.next_update()
         total = self._total(own, self._count_targets(own.real, device) if own and own.real else None)
+        if own is not None and self._must_check_loss:
+            total = self._traced_total = token_budget.traceable(total)
         self._num_ahead = 0 if own is None else own.num_dealt
         return list(map(Placeholder, range(self._num_ahead))), total
 
@@ -126,11 +131,18 @@ class UpdateReplay:
             return self._stock["training_step"](model, inputs, *args, **options)  # type: ignore[no-any-return]
         self._num_ahead -= 1
         if inputs.number == 0:
-            self._untold.append(self._train_on_chunks(model, args, options))
+            with self._checking_loss():
+                self._untold.append(self._train_on_chunks(model, args, options))
             if not self.control.is_quiet and self._has_tallies():
                 self._exchange()
         self._add_up()
         return torch.zeros_like(self._loss_sum)
+
+    def _checking_loss(self) -> contextlib.AbstractContextManager[None]:
+        if not self._must_check_loss:
+            return contextlib.nullcontext()
+        self._must_check_loss = False
+        return token_budget.checking_division(self._trainer.accelerator, self._traced_total)
 
     def catch_up(self) -> None:
         """Add all workers' results so far to the Trainer's totals. Every worker calls it."""
@@ -148,7 +160,8 @@ class UpdateReplay:
         own = [[(outcome, next(losses)) for outcome in update] for update in self._untold]
         self._untold, self._losses = [], []
         for update in zip(*self._integration.exchange("the losses", own), strict=True):
-            self._heard.extend(result for others in update for result in others)
+            results = (result for others in update for result in others)
+            self._heard.extend(sorted(results, key=lambda result: result[0].number))
 
     def _add_up(self) -> None:
         """Do with each result what the stock loop does, as far as the loop has come."""
@@ -166,16 +179,18 @@ class UpdateReplay:
         trainer, own, outcomes = self._trainer, self._own, []
         assert own is not None
         gradient_state, self._own = trainer.accelerator.gradient_state, None
-        with contextlib.closing(self._integration.loop_over_chunks(own.chunks)) as chunks:
-            for chunk, seed in zip(chunks, own.seeds, strict=True):
+        with contextlib.closing(self._integration.loop_over_chunks(own.chunks, own.most)) as chunks:
+            for chunk, is_last in chunks:
                 with (
-                    replaced(gradient_state, sync_gradients=chunk is own.chunks[-1]),
-                    on_one_batch(trainer, seed, chunk.filler) as counts,
+                    replaced(gradient_state, sync_gradients=is_last),
+                    on_one_batch(trainer, own.seed_of(chunk), chunk.filler) as counts,
                 ):
                     loss = self._train_on(model, chunk.data, args, options)
-                if not chunk.filler:
+                if (number := chunk.number) is not None:
                     self._losses.append(loss.detach().reshape(()).clone())  # see Note [Kept values]
-                    outcomes.append(Outcome(trainer.state.global_step, *self._measure(chunk.data), counts))
+                    outcomes.append(
+                        Outcome(number, trainer.state.global_step, *self._measure(chunk.data), counts)
+                    )
         return outcomes
 
     def _train_on(self, model: torch.nn.Module, batch: Any, args: Any, options: Any) -> torch.Tensor:

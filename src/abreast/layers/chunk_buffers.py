@@ -6,6 +6,7 @@ chunk has made of them.
 """
 
 import contextlib
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -60,16 +61,18 @@ class ChunkBuffers:
                 names = [name for name in names if name not in _STATISTICS]
             self._others += [(module, name) for name in names if (id(module), name) not in constant]
         self._before = _save([(norm, name) for norm in self._norms for name in _STATISTICS] + self._others)
+        self._first: int | None = None  # the lowest number among this worker's chunks
         self._after_first: list[_SavedBuffer] | None = None
-        self._rows: list[list[torch.Tensor]] = []  # for each chunk: all layers' moments, and their counts
+        self._rows: dict[int, list[torch.Tensor]] = {}  # by chunk: all layers' moments, and their counts
 
-    def end_chunk(self, is_filler: bool) -> None:
-        if self._after_first is None and not is_filler:
-            self._after_first = _save(self._others)
-        if self._norms and not is_filler:
+    def end_chunk(self, number: int | None) -> None:
+        """Take note of what the chunk of this number, or None for a filler, has done, and undo it."""
+        if number is not None and (self._first is None or number < self._first):
+            self._first, self._after_first = number, _save(self._others)
+        if self._norms and number is not None:
             moments = [getattr(norm, name) for norm in self._norms for name in _STATISTICS[:2]]
             counts = [norm.get_buffer("num_batches_tracked") for norm in self._norms]
-            self._rows.append([torch.cat(moments).detach(), torch.stack(counts)])
+            self._rows[number] = [torch.cat(moments).detach(), torch.stack(counts)]
         for saved in self._before:
             saved.restore()
 
@@ -77,15 +80,15 @@ class ChunkBuffers:
         """Set the buffers from all workers' chunks. Every worker must call it."""
         if not self._before:
             return
-        own = (self._after_first is not None, self._rows)
-        have_had_chunks, everyone = zip(*all_gather_values(self._group, Call(Op.CHUNKS), own), strict=True)
-        if rows := [row for other in everyone for row in other]:
+        own = (math.inf if self._first is None else self._first, self._rows)
+        firsts, everyone = zip(*all_gather_values(self._group, Call(Op.CHUNKS), own), strict=True)
+        numbered = sorted((item for other in everyone for item in other.items()), key=lambda item: item[0])
+        if rows := [row for _, row in numbered]:
             moments, counts = (torch.stack(column) for column in zip(*rows, strict=True))
             for norm, own_counts in zip(self._norms, counts.unbind(1), strict=True):
                 moments = _combine(norm, moments, own_counts)
         first = self._after_first or _save(self._others)
-        source = have_had_chunks.index(True) if any(have_had_chunks) else 0
-        broadcast_tensors(self._group, [saved.value for saved in first], source)
+        broadcast_tensors(self._group, [saved.value for saved in first], firsts.index(min(firsts)))
         for saved in first:
             saved.restore()
 

@@ -50,15 +50,17 @@ class BatchAttributor:
 
     def add(self, origin: Pass, info: BatchInfo, data: object) -> None:
         yielded = YieldedBatch(info, origin, id(data), is_unopened=data is None)
+        self._record_compiled_use()
         self._recent.append(yielded)
         self.outstanding.add(yielded)
         self.has_yielded = True
         self._watch.add_batch(yielded, data, self._current())
 
     def end_pass(self, ended: Pass) -> None:
+        self._record_compiled_use()
         self.outstanding.end_pass(ended)
         self._watch.lessons.end_pass(ended)
-        self._watch.scene.current = self._current()
+        self._watch.set_current(self._current())
         self._watch.scene.saw_other_data |= not ended.trained
 
     def record_use(self, origin: Origin) -> None:
@@ -67,11 +69,11 @@ class BatchAttributor:
     def record_update(self) -> None:
         self.outstanding.record_update()
         if not all(yielded.origin.active for yielded in self._watch.scene.current.batches):
-            self._watch.scene.current = self._current()
+            self._watch.set_current(self._current())
 
     def clear(self) -> None:
         self.outstanding.clear()
-        self._watch.scene.current = NO_BATCH
+        self._watch.set_current(NO_BATCH)
 
     def of(self, marks: Iterable[Mark | None], batch: object = None) -> Attribution:
         """Find the batches of a value whose tensors have these marks. `batch` is the script's own answer."""
@@ -83,6 +85,10 @@ class BatchAttributor:
     def recent(self) -> list[YieldedBatch]:
         """List the latest batches of running passes, of which the loop may still hold results."""
         return [yielded for yielded in self._recent if yielded.origin.active]
+
+    def _record_compiled_use(self) -> None:
+        if self._watch.has_run_compiled_code:
+            self.record_use(NO_BATCH)
 
     def _current(self) -> Origin:
         return joined_origin(Origin.of(yielded, is_known=False) for yielded in self.outstanding.batches())

@@ -64,6 +64,11 @@ class Origin(NamedTuple):
         return self.has_filler and not self.has_real
 
     @property
+    def is_given(self) -> bool:
+        """Whether any of its batches has come from `run.share`."""
+        return any(batch.origin.source.is_given for batch in self.batches)
+
+    @property
     def is_one_of_several(self) -> bool:
         return any(batch.is_one_of_several for batch in self.batches)
 
@@ -76,6 +81,12 @@ class Origin(NamedTuple):
         """The weight of a mean over its samples, which is 1 for data that came from no loader."""
         newest = max(self.batches, key=lambda batch: batch.info.name, default=None)
         return 1.0 if newest is None else float(newest.info.rows or newest.info.length)
+
+    @property
+    def fraction(self) -> float:
+        """The part of the global batch that its samples are."""
+        newest = max(self.batches, key=lambda batch: batch.info.name).info
+        return newest.length / (newest.batch_size or newest.length)
 
     def narrowed(self, start: int, length: int, extent: int) -> "Origin":
         """Return the origin of some of a tensor's `extent` rows."""

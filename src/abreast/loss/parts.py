@@ -22,7 +22,7 @@ WEIGHT: Key = ("the weight", 0)
 ON_DEVICE = -1.0  # in place of a count that only the device knows
 
 _HIDDEN = (
-    "{site} gets a loss that was computed out of sight, in a custom function or in compiled code, and is "
+    "{site} has a loss that was computed out of sight, in a custom function or in compiled code, and is "
     "not known to be one mean or one sum; pass weight= to run.backward, with the count of the items in its "
     "mean, or "
     'reduction="sum". If it has several terms, compute them outside'
@@ -119,9 +119,10 @@ class Part:
         """
         assert isinstance(self.root, Term)
         program = Program(self.root)
-        if self.chain is not None or self._choices or self._is_one_of_several:
+        if self.chain is not None or self._is_one_of_several:
             return program
-        zeroed = [leaf.zeroed for leaf in program.leaves.values() if leaf.zeroed and leaf.zeroed.is_held]
+        zeroed = [leaf.zeroed for leaf in program.leaves.values() if leaf.zeroed is not None]
+        zeroed = [term for term in zeroed if term.is_held and not term.choices_before]
         return Program(terms.beside(self.root, zeroed)) if zeroed else program
 
     @functools.cached_property

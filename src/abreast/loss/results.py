@@ -98,6 +98,16 @@ class Results:
         if scene.current.is_filler and (scene.counts.reads or scene.has_left_torch):
             self._counted_fillers.update(batch.origin for batch in scene.current.batches)
 
+    def end_collecting(self, marks: Sequence[Mark | None] = (None,)) -> None:
+        """End a look of `run.share`, if a value with these marks may have been collected over its turns."""
+        if not self._scene.sharer.is_used:
+            return
+        origins = [mark.origin for mark in marks if isinstance(mark, (Rows, Term, Mixed))]
+        passes = {batch.origin for origin in origins if origin.is_joined for batch in origin.batches}
+        if len(origins) < len(marks) or not marks:
+            passes |= {own for (own, _), read in self._reads.items() if len(read.turns) > 1}
+        self._scene.sharer.end_look(among=passes)
+
     def note_pooled(self, value: object, marks: Sequence[Mark | None], origin: Origin) -> list[Pass]:
         """Take note of a value that is pooled, and return the ended passes whose reads it may be made of.
 
@@ -160,6 +170,7 @@ class Results:
 
     def _before_sending(self, tensor: torch.Tensor, mark: Mark | None) -> None:
         site, origin = self._scene.site, NO_BATCH if mark is None or isinstance(mark, Common) else mark.origin
+        self.end_collecting([mark])
         ended = self.note_pooled(tensor, [mark], origin)
         if not origin.batches:
             if self._counted_fillers and tensor.is_floating_point() and tensor.any():
@@ -177,6 +188,7 @@ class Results:
 
     def take_complaint(self) -> str | None:
         """Return what is wrong with the passes that have ended, if anything, and forget them."""
+        self.end_collecting()
         scene, complaint, self._complaint = self._scene, self._complaint, None
         if scene.complaint is not None:
             complaint, scene.complaint = claims.mixed(scene.complaint), None
@@ -191,13 +203,18 @@ class Results:
                 and read.is_result_of(own)
                 and is_needed
             ):
-                complaint = complaint or (
-                    f"{site} reads a result of one worker's share of loader {own.source.number}, which is "
-                    "never pooled, so it covers only a part of the data. On every worker, give it to "
-                    "run.sum, run.mean, run.gather or a meter, and so too a count of samples that it is "
-                    "divided by. To keep each worker's results apart, use "
-                    "run.prepare_loader(loader, per_worker=True)"
-                )
+                complaint = complaint or _never_pooled(site, own)
         self._pooled = {own for own in self._pooled if own.active}
         self._counted_fillers = {own for own in self._counted_fillers if own.active}
         return complaint
+
+
+def _never_pooled(site: Site, own: Pass) -> str:
+    of, apart = f"loader {own.source.number}", "use run.prepare_loader(loader, per_worker=True)"
+    if own.source.is_given:
+        of, apart = "a batch", "read them inside `with run.per_worker():`"
+    return (
+        f"{site} reads a result of one worker's share of {of}, which is never pooled, so it covers only a "
+        "part of the data. On every worker, give it to run.sum, run.mean, run.gather or a meter, and so too "
+        f"a count of samples that it is divided by. To keep each worker's results apart, {apart}"
+    )

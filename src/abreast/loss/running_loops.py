@@ -37,7 +37,7 @@ class RunningLoops:
     def is_inside_micro_batches(self) -> bool:
         """Whether the loop is going through micro-batches of a given size, even if there is only one."""
         micro_batches = self._current_micro_batches()
-        is_cut = self.current is not None and self.current.cut.size is not None
+        is_cut = self.current is not None and not self.current.cut.leaves_shares_whole
         return is_cut and micro_batches is not None and micro_batches.running
 
     def begin_pass(self, new: Pass) -> None:

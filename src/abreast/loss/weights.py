@@ -61,12 +61,13 @@ def weigh(
     own, unchecked = (None, None) if given is None else _take(given, None if summed else unread)
     is_flat, is_given = False, given is not None or summed
     if own is None and not summed and isinstance(mark, Term):
-        form = form_of(mark)
+        zeroed = mark.zeroed if isinstance(mark, Leaf) else None
+        form = form_of(mark if zeroed is None or call == "backward" else zeroed)
         summed, is_flat = (
             form.kind is Kind.SUM and call == "backward" and _adds_up(mark),
             form.is_flat_when_empty,
         )
-        if isinstance(mark, Leaf) and mark.zeroed is not None:
+        if zeroed is not None and call == "backward":
             own = 0.0
         elif form.kind is Kind.MEAN:
             own = form.weight(origin)

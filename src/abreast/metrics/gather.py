@@ -1,7 +1,7 @@
 """Putting the workers' results back together, as one process would have had them."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from abreast.comm.device_gather import BackwardChannel, all_gather_values
 from abreast.comm.topology import Topology
 from abreast.data.batch_info import BatchInfo
 from abreast.data.passes import Pass
+from abreast.data.turn import UNKNOWN
 from abreast.errors import AbreastError, MismatchError
+from abreast.metrics import ordering
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _UNKNOWN_BATCH = (
@@ -29,10 +31,11 @@ class Rows(NamedTuple):
     num_real: int  # in a batch, these come first
     runs: list[list[int]] | None = None  # of a pass: [rows, real rows, turns]
     is_pass: bool = False
+    places: Sequence[int] | None = None  # of each row, if shares are not in their batches' order
 
     @classmethod
     def of_batch(cls, info: BatchInfo) -> "Rows":
-        return cls(info.length, info.num_real)
+        return cls(info.length, info.num_real, places=info.places)
 
     @classmethod
     def of_pass(cls, finished: Pass, turns: int) -> "Rows":
@@ -43,7 +46,14 @@ class Rows(NamedTuple):
             last_rows, last_real, repeats = runs[-1]
             rows, num_real = rows - last_rows, num_real - last_real
             runs = [*runs[:-1], [last_rows, last_real, repeats - 1]]
+        if row_counts.is_reordered:
+            places = [UNKNOWN] if row_counts.places is None else memoryview(row_counts.places)[:rows]
+            return cls(rows, num_real, None, turns > 1, places)
         return cls(rows, num_real) if turns == 1 else cls(rows, num_real, runs, is_pass=True)
+
+    def outline(self, name: Hashable) -> "Rows":
+        """Return what travels of it at first. Places may be many, so its name stands for them."""
+        return self if self.places is None else self._replace(places=[hash(name)])
 
 
 Readings = list[dict[Hashable, Rows]]
@@ -62,6 +72,7 @@ class _Part(NamedTuple):
     num_real: int = 0  # these come first
     handed: list[list[int]] | None = None
     after_loop: bool = False  # then the counts are of the whole pass
+    places: np.ndarray | None = None
 
     def child(self, key: Any) -> "_Part":
         return self._replace(
@@ -79,15 +90,21 @@ def gather(
 ) -> Any:
     """Join all workers' values. If any worker has an `objection`, all raise it."""
     group, call = topology.workers, Call(Op.GATHER, "" if way_back is None else "grad=True")
-    own = (value, readings, objection) if topology.speaks_for_share else None
+    outlines = [{name: rows.outline(name) for name, rows in tier.items()} for tier in readings]
+    own = (value, outlines, objection) if topology.speaks_for_share else None
     everyone = [other for other in all_gather_values(group, call, own, way_back) if other is not None]
     values, all_readings, objections = map(list, zip(*everyone, strict=True))
     if objection := next(filter(None, objections), None):
         raise AbreastError(objection)
-    rows = _choose_reading(values, all_readings)
     parts = [_Part(other, None) for other in values]
-    if rows is not None:
-        parts = [_Part(other, *own_rows) for other, own_rows in zip(values, rows, strict=True)]
+    if (name := _choose_reading(values, all_readings)) is not None:
+        rows = [_rows_named(name, other) for other in all_readings]
+        parts = [_Part(other, *own_rows[:4]) for other, own_rows in zip(values, rows, strict=True)]
+        if rows[0].places is not None:
+            places = np.array(_rows_named(name, readings).places) if topology.speaks_for_share else None
+            heard = group.all_gather_object(Call(Op.GATHER, "the order"), places).values()
+            spoken = (other for other in heard if other is not None)
+            parts = [part._replace(places=other) for part, other in zip(parts, spoken, strict=True)]
     result = _merge(parts, pad_value)
     return result if group.device.type == "cpu" else map_tensors(lambda t: t.to(group.device), result)
 
@@ -96,8 +113,12 @@ def has_rows(value: object) -> bool:
     return bool(_lengths(value))
 
 
-def _choose_reading(values: list[object], readings: list[Readings]) -> list[Rows] | None:
-    """Choose the likeliest reading that all workers think possible and that fits the values' lengths."""
+def _rows_named(name: Hashable, readings: Readings) -> Rows:
+    return next(tier[name] for tier in reversed(readings) if name in tier)
+
+
+def _choose_reading(values: list[object], readings: list[Readings]) -> Hashable:
+    """Name the likeliest reading that all workers think possible and that fits the values' lengths."""
     possible = [{name: rows for tier in own for name, rows in tier.items()} for own in readings]
     rank_of = {name: number for number, tier in reversed(list(enumerate(readings[0]))) for name in tier}
     common = {
@@ -120,7 +141,7 @@ def _choose_reading(values: list[object], readings: list[Readings]) -> list[Rows
         best = best[-1:]  # whichever it is, its rows cannot be told apart
     if len({_effect(common[name]) for name in best}) > 1:
         raise AbreastError(_UNKNOWN_BATCH)
-    return common[best[-1]]
+    return best[-1]
 
 
 def _lengths(value: object) -> set[int]:
@@ -145,9 +166,9 @@ def _fit(lengths: list[set[int]], rows: list[Rows]) -> int:
 
 def _effect(rows: list[Rows]) -> Hashable:
     """Return a key that is equal for readings which would give the same result."""
-    if all(own.length == own.num_real and not own.is_pass for own in rows):
+    if all(own.length == own.num_real and not own.is_pass and own.places is None for own in rows):
         return None
-    return tuple((own.length, own.num_real, own.is_pass, repr(own.runs)) for own in rows)
+    return repr(rows)
 
 
 def to_plain(value: Any) -> object:
@@ -186,9 +207,10 @@ def _merge(parts: list[_Part], pad_value: float | None) -> Any:
     if all(value is None for value in values):
         return None
     if all(isinstance(value, (list, tuple)) for value in values) and _holds_samples(parts):
-        return (list if isinstance(first, Samples) else type(first))(
-            item for rows in _real_rows(parts) for item in rows
-        )
+        stretches, order = _in_order(parts)
+        joined = [item for rows in stretches for item in rows]
+        kind = list if isinstance(first, Samples) else type(first)
+        return kind(joined if order is None else map(joined.__getitem__, order))
     keys = [None if (items := children(value)) is None else items.keys() for value in values]
     if all(own is None for own in keys) and not any(isinstance(value, _ARRAYS) for value in values):
         return [part.value for part in parts if _counts(part)]
@@ -201,8 +223,9 @@ def _merge(parts: list[_Part], pad_value: float | None) -> Any:
 
 
 def _merge_arrays(parts: list[_Part], pad_value: float | None) -> Any:
+    order = None
     if all(part.value.ndim for part in parts):
-        arrays = _real_rows(parts)
+        arrays, order = _in_order(parts)
     else:
         arrays = [_real(p) if p.value.ndim else p.value[None][: int(_counts(p))] for p in parts]
     # An empty part may well have lost its dtype or its other axes, as `torch.tensor([])` has.
@@ -215,7 +238,8 @@ def _merge_arrays(parts: list[_Part], pad_value: float | None) -> Any:
             f"gather got the shapes {[tuple(a.shape) for a in arrays]}, which differ beyond the first axis; "
             "give pad_value=, or gather a list with one tensor per sample"
         )
-    return torch.cat(arrays) if isinstance(arrays[0], torch.Tensor) else np.concatenate(arrays)
+    joined = torch.cat(arrays) if isinstance(arrays[0], torch.Tensor) else np.concatenate(arrays)
+    return joined if order is None else joined[order]
 
 
 def _padded(array: Any, widths: list[int], pad_value: float) -> Any:
@@ -230,6 +254,16 @@ def _padded(array: Any, widths: list[int], pad_value: float) -> Any:
 def _counts(part: _Part) -> bool:
     """Say whether a single value, which stands for a worker's whole batch, comes from any real sample."""
     return part.rows is None or part.after_loop or part.num_real > 0
+
+
+def _in_order(parts: list[_Part]) -> tuple[list[Any], list[int] | None]:
+    """Return stretches of rows to join, and which rows of the result to take, unless that is all in turn."""
+    places = [part.places for part in parts if part.places is not None]
+    has_inner_fillers = any(part.after_loop and part.rows != part.num_real for part in parts)
+    if not places or (ordering.is_in_order(places) and not has_inner_fillers):
+        return _real_rows(parts), None
+    values = [part.value for part in parts]
+    return values, ordering.order_of(places, list(map(len, values)), "gather")
 
 
 def _real_rows(parts: list[_Part]) -> list[Any]:
@@ -260,7 +294,7 @@ def _turn_by_turn(part: _Part, column: int, rows_per_sample: int) -> list[Any]:
 
 
 def _real(part: _Part) -> Any:
-    value, rows, num_real, _, after_loop = part
+    value, rows, num_real, _, after_loop, _ = part
     if rows is None or rows == num_real or (len(value) == num_real and (after_loop or num_real)):
         return value
     if after_loop:

@@ -43,6 +43,7 @@ class Meter:
                 name = max(yielded.info.name for yielded in part.root.origin.batches)
                 self._num_added[name] += 1
             if needs_exchange(part):
+                part.weight = weighing.weight
                 self._formulas[name, self._num_added[name]] = part
             else:
                 self._add(value, weighing)
@@ -86,7 +87,7 @@ class Meter:
                     "add run.mean(value) in its place"
                 )
             if self._metrics.workers.rank == 0:
-                self._add(pooled.values[-1], Weighing(pooled.rows))
+                self._add(pooled.values[-1], Weighing(float(pooled.weight)))
 
     def reset(self) -> None:
         self._shape, self._total, self._weight, self._claims = None, None, 0.0, set()

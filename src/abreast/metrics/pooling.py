@@ -27,7 +27,8 @@ from abreast.loss.watch import formulas, marks
 from abreast.loss.watch.forms import form_of
 from abreast.loss.watch.loop import LoopWatch
 from abreast.loss.watch.marks import Common, Mark
-from abreast.loss.watch.terms import Term
+from abreast.loss.watch.program import Program
+from abreast.loss.watch.terms import Kind, Leaf, Term
 from abreast.loss.weights import Weighing, Weight
 from abreast.metrics import exact_mean
 from abreast.metrics import gather as gathering
@@ -70,7 +71,7 @@ class Metrics:
         self, value: Any, weight: Weight | None, batch: object, call: str, unread: Unread | None = None
     ) -> Weighing:
         """Find a value's weight. Without `unread`, it may wait for the device."""
-        mark = self.watch.mark_of(value, call)
+        scene, mark = self.watch.scene, self.watch.mark_of(value)
         origin, ended = self._attribute(value, [mark], batch)
         if weight is None and (
             ended or (origin.is_joined and origin.is_known and not isinstance(mark, marks.Rows))
@@ -81,11 +82,13 @@ class Metrics:
         stated = {claim for claim in weighing.claims if isinstance(claim, Objection)} | self._doubts(
             value, mark, origin, ended, batch, call
         )
+        if weight is None and isinstance(mark, Term) and not (mark.is_global or scene.may_mix(origin)):
+            stated |= _hidden_terms(mark, call)
         return weighing._replace(claims=frozenset(stated))
 
     def sum(self, value: Any, batch: object) -> torch.Tensor:
         """Add a value up over the workers. Tensors stay on the device, and keep their graph."""
-        scene, mark = self.watch.scene, self.watch.mark_of(value, "sum")
+        scene, mark = self.watch.scene, self.watch.mark_of(value)
         origin, ended = self._attribute(value, [mark], batch)
         own = (
             value
@@ -146,7 +149,8 @@ class Metrics:
         else:
             own = (value.shape, None)
         part = self.as_part(value, weight, batch)
-        message = (own, weighing.claims | {_IS_FORMULA} if needs_exchange(part) else weighing.claims)
+        is_formula = part is not None and part.is_formula and not _is_sum(part)
+        message = (own, weighing.claims | {_IS_FORMULA} if is_formula else weighing.claims)
         everyone = self.workers.all_gather_object(Call(Op.MEAN), message).values()
         claims.check(stated := {claim for _, others in everyone for claim in others}, "mean")
         if _IS_FORMULA in stated and (pooled := self.pool(part, part is None)):
@@ -230,7 +234,7 @@ class Metrics:
         self, value: object, batch: object, pad_value: float | None, way_back: BackwardChannel | None
     ) -> Any:
         tensors = tensors_in(value)
-        known = [self.watch.mark_of(tensor, "gather") for tensor in tensors]
+        known = [self.watch.mark_of(tensor) for tensor in tensors]
         origin, ended = self._attribute(value, known, batch)
         objection = None
         if not gathering.has_rows(value) and batch is None:  # it was added up by hand
@@ -249,15 +253,20 @@ class Metrics:
 
     def _readings(self, origin: Origin, is_given: bool) -> gathering.Readings:
         """List the batches and passes that a gathered value may have a row for each sample of."""
-        finished = self._loops.finished
-        if is_given or (origin.is_known and not origin.is_joined):
-            return [_readings_of(origin.batches)]
-        current = self._batches.outstanding.batches()
+        finished, current = self._loops.finished, self._batches.outstanding.batches()
+        others = self._batches.recent()
         if origin.is_known:
             passes = [yielded.origin for yielded in origin.batches]
             current = [yielded for yielded in current if yielded.origin in passes]
             finished = [own for own in passes if not own.active]
-        readings = [_readings_of(current), _readings_of(self._batches.recent())]
+        if is_given or (origin.is_known and not origin.is_joined):
+            # A worker's only micro-batch is also its whole share, which other workers join from several.
+            firsts = [own.info for own in origin.batches if own.info.micro_batch == 0]
+            if not firsts or self._loops.is_inside_micro_batches:
+                return [_readings_of(origin.batches)]
+            current = [own for own in current if any(map(own.info.is_in_turn_of, firsts))]
+            others = list(origin.batches)
+        readings = [_readings_of(current), _readings_of(others)]
         whole: dict[Hashable, Rows] = {
             (own.source.number, own.number, turns): Rows.of_pass(own, turns)
             for own in finished
@@ -270,6 +279,7 @@ class Metrics:
 
     def _attribute(self, value: object, known: list[Mark | None], batch: object) -> tuple[Origin, list[Pass]]:
         """Find a value's batches, and the ended passes whose results the script may have added up in it."""
+        self._results.end_collecting(known)
         origin = self._batches.of(known, batch).origin
         self._batches.record_use(origin)
         ended = self._results.note_pooled(value, known, origin)
@@ -302,7 +312,23 @@ def needs_exchange(part: Part | None) -> TypeGuard[Part]:
     if part is None or not isinstance(part.root, Term):
         return False
     form = form_of(part.root)
-    return not form.is_exact or bool(form.full)
+    return form.kind is not Kind.SUM and (not form.is_exact or bool(form.full))
+
+
+def _is_sum(part: Part) -> bool:
+    return isinstance(part.root, Term) and form_of(part.root).kind is Kind.SUM
+
+
+def _hidden_terms(term: Term, call: str) -> set[Objection]:
+    """Object to a value that holds a term which is not known to be a mean."""
+    return {
+        Objection(
+            f"{call} got a value that {leaf.site} has computed out of sight, as in compiled code, and that "
+            "is not known to be one mean; pass weight=, with the count of its items, or compute it outside"
+        )
+        for leaf in ([term] if isinstance(term, Leaf) else Program(term).leaves.values())
+        if leaf.is_hidden and leaf.origin.has_real
+    }
 
 
 def _turns_used(own: Pass) -> list[int]:

@@ -1,7 +1,7 @@
 """What a trainer library needs of a `Run` beyond its public methods, since it has a loop of its own."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ from abreast.comm.device_gather import all_gather_values
 from abreast.comm.replicate import align_module
 from abreast.comm.topology import Topology
 from abreast.data.choose_source import open_source
+from abreast.data.fillers import FillersOnDemand
+from abreast.data.plan import Cut
 from abreast.data.seeds import Seeds
 from abreast.data.source import Source
 from abreast.data.turn import Batch
@@ -47,10 +49,12 @@ class Integration:
     _replicas: ReplicaCheck
     _loss_scale: LossScale | None
     _watch: LoopWatch
+    adapt: Callable[[Cut], Cut]  # as in `LoopListener`
     changing_buffers: ChangingBuffers = field(init=False)
 
     def __post_init__(self) -> None:
         self.changing_buffers = ChangingBuffers(self.workers)
+        self._fillers = FillersOnDemand(self.workers)
 
     @property
     def workers(self) -> WorkerGroup:
@@ -102,21 +106,25 @@ class Integration:
     def check_replicas(self) -> None:
         self._replicas.check_weights(Call(Op.TRAINER, "comparing weights"))
 
-    def loop_over_chunks(self, chunks: Sequence[Batch]) -> Generator[Batch, None, None]:
-        """Yield this worker's chunks of one update. Backward passes communicate on the last one only.
+    def loop_over_chunks(self, chunks: list[Batch], most: int) -> Generator[tuple[Batch, bool], None, None]:
+        """Yield this worker's chunks of one update, and whether each is the last, which alone communicates.
 
-        Buffers that change are combined as after a loop over `loader.steps(chunk_size=...)`.
+        Buffers that change are combined as after a loop over `loader.steps(chunk_size=...)`. `most` is the
+        largest number of chunks that any worker has. The first update has fillers up to that, and shows
+        whether later ones need them.
         """
+        if self._fillers.are_needed is None:
+            chunks += [chunks[-1].repeated(filler=True) for _ in range(len(chunks), most)]
         with contextlib.ExitStack() as stack:
             buffers = None
             if self._topology.data_size > 1:
                 stack.enter_context(self._layers.on_the_global_batch())  # which keeps BatchNorm local
                 buffers = stack.enter_context(self.changing_buffers.update(self._registry.models))
-            for chunk in chunks:
-                with contextlib.nullcontext() if chunk is chunks[-1] else self._controller.no_sync():
-                    yield chunk
+            for index, is_last in self._fillers.go_through(chunks, most):
+                with contextlib.nullcontext() if is_last else self._controller.no_sync():
+                    yield chunks[index], is_last
                 if buffers is not None:
-                    buffers.end_chunk(chunk.filler)
+                    buffers.end_chunk(chunks[index].number)
 
     def save_optimizers(self, folder: Path) -> None:
         """Save what `optimizer.state_dict()` cannot hold, if any: shards, residuals or a loss scale."""

@@ -4,9 +4,12 @@ from abreast._util.progress import Progress
 from abreast.checkpoint.state.frozen import FrozenParameters
 from abreast.checkpoint.state.run_state import RunState
 from abreast.comm.topology import Topology
+from abreast.data.lengths import attention_span
+from abreast.data.plan import Cut
 from abreast.data.randomness import LoopGenerators
 from abreast.data.run_loaders import RunLoaders
 from abreast.data.seeds import Seeds
+from abreast.data.sharer import Sharer
 from abreast.layers.autocast import DTYPES
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss.attribution import BatchAttributor
@@ -35,7 +38,9 @@ from abreast.step.join import Join
 from abreast.step.joinable import RunJoinable
 from abreast.step.loop_events import LoopEvents
 from abreast.step.loss_scale import LossScale
+from abreast.step.pace import Pace
 from abreast.step.replica_check import ReplicaCheck
+from abreast.step.same_batches import SameBatches
 from abreast.step.script_events import ScriptEvents
 from abreast.step.shared_draws import SharedDraws
 
@@ -64,19 +69,29 @@ class RunParts:
         self.loaders = loaders = RunLoaders(seeds, generators, progress)
         draws = SharedDraws(generators, seeds, progress)
 
-        self.script = script = ScriptEvents(workers)
-        self.watch = watch = LoopWatch(progress, script)
+        self.sharer = Sharer(topology, seeds, generators, progress)
+        self.script = script = ScriptEvents(workers, self.sharer)
+        self.watch = watch = LoopWatch(progress, script, self.sharer)
         watch.scene.has_local_norms = not settings.sync_batch_norm
         batches, loops, results = BatchAttributor(watch), RunningLoops(), Results(watch.scene)
         self.tracker = tracker = BatchTracker(
-            workers, batches, loops, watch, results, loaders, progress, draws, observers
+            workers,
+            batches,
+            loops,
+            watch,
+            results,
+            loaders,
+            progress,
+            draws,
+            SameBatches(topology),
+            observers,
         )
         self.metrics = Metrics(
             topology, watch, batches, loops, results, tracker.backward_factor, settings.bitwise
         )
         patches_batch_norm = settings.patches_batch_norm(workers.size)
         layers = ModelLayers(workers, tracker, tracker, settings.precision, patches_batch_norm)
-        chunks = ChunkLoops(topology, layers)
+        chunks, pace = ChunkLoops(topology, layers), Pace(workers)
 
         self.controller = controller = StepController(
             topology,
@@ -88,6 +103,7 @@ class RunParts:
             batches=batches,
             loops=loops,
             chunks=chunks,
+            pace=pace,
             layers=layers,
             draws=draws,
             metrics=self.metrics,
@@ -101,7 +117,7 @@ class RunParts:
         self.coupled = CoupledBackward(
             workers, controller, tracker, loops, layers, generators, seeds, progress, loss_scale, is_half
         )
-        events = LoopEvents(controller, tracker, loops, chunks, self.join)
+        self.events = events = LoopEvents(controller, tracker, loops, chunks, self.join, pace, self._adapt)
         self.preparer = Preparer(
             topology,
             registry,
@@ -115,13 +131,32 @@ class RunParts:
             progress,
         )
         self.integration = Integration(
-            topology, settings, registry, progress, controller, layers, sharded, replicas, loss_scale, watch
+            topology,
+            settings,
+            registry,
+            progress,
+            controller,
+            layers,
+            sharded,
+            replicas,
+            loss_scale,
+            watch,
+            self._adapt,
         )
         state = RunState(
             topology, registry, controller, tracker, replicas, loaders, loss_scale, settings.compressor
         )
         self.files = RunFiles(
             workers, registry, controller, progress, state, sharded, frozen, supervisor.choose_checkpoints
+        )
+
+    def _adapt(self, cut: Cut) -> Cut:
+        """Add to a loader's cut what the run's models and options mean for dealing."""
+        topology = self._topology
+        return cut._replace(
+            in_lockstep=self.sharded.is_active or topology.data_size < topology.workers.size,
+            in_order=self._settings.bitwise,  # whose tree would hold a gradient for each chunk otherwise
+            attention_span=attention_span(self.registry.models),
         )
 
     def _make_sync(self, owner: BackwardOwner) -> GradientSync:

@@ -15,6 +15,7 @@ from abreast.comm import Call, Op
 from abreast.comm.replicate import align_module, align_tensors
 from abreast.comm.topology import Topology
 from abreast.data.choose_source import open_source
+from abreast.data.lengths import GivenLengths
 from abreast.data.listener import LoopListener
 from abreast.data.loader import Loader
 from abreast.data.run_loaders import RunLoaders
@@ -91,11 +92,18 @@ class Preparer:
                     self.registry.add_scheduler(item)
         return results
 
-    def prepare_loader(self, loader: Iterable[Any], split: str, tail: str, per_worker: bool) -> Loader:
+    def prepare_loader(
+        self,
+        loader: Iterable[Any],
+        split: str,
+        tail: str,
+        per_worker: bool,
+        lengths: GivenLengths | None = None,
+    ) -> Loader:
         original = loader.original if isinstance(loader, Loader) else loader
         with self.workers.fail_together(Call(Op.PREPARE, "loader")):
             source = open_source(
-                original, split, tail, self.topology, self.loaders.seeds, len(self.prepared_loaders)
+                original, split, tail, self.topology, self.loaders.seeds, len(self.prepared_loaders), lengths
             )
         source.is_per_worker = per_worker
         check_same_data(source)

@@ -13,10 +13,12 @@ import torch
 from tqdm.auto import tqdm
 
 from abreast import compression as compressors
+from abreast._torch.compiler import eager
 from abreast._util.stateful import Registrable, as_stateful
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
+from abreast.data.lengths import GivenLengths
 from abreast.data.loader import Loader, MicroBatches
 from abreast.errors import check_choice, check_positive
 from abreast.launcher.world import join_world
@@ -41,6 +43,8 @@ def _unwatched(method: Callable[Concatenate["Run", P], T]) -> Callable[Concatena
 
     @functools.wraps(method)
     def call(run: "Run", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_compiling():  # as in a compiled model that calls `run.sum`
+            return eager(call)(run, *args, **kwargs)  # type: ignore[no-any-return]
         with run._parts.watch.paused():  # noqa: SLF001
             return method(run, *args, **kwargs)
 
@@ -177,19 +181,38 @@ class Run:
 
     @_unwatched
     def prepare_loader(
-        self, loader: Iterable[Any], *, split: str = "samples", tail: str = "exact", per_worker: bool = False
+        self,
+        loader: Iterable[Any],
+        *,
+        split: str = "samples",
+        tail: str = "exact",
+        lengths: GivenLengths | None = None,
+        per_worker: bool = False,
     ) -> Loader:
         """Prepare a loader, with options. Every worker must call it alike.
 
         Args:
-            split: "samples" cuts each batch into shares, "batches" deals whole batches in turn, and
-                "none" takes the loader as already yielding this worker's data.
+            split: "samples" cuts each batch into shares, and so does "shards", for a stream of which each
+                worker reads only its own shards. "batches" deals whole batches in turn, and "none" takes the
+                loader as already yielding this worker's data.
             tail: "exact" gives a worker that has nothing a filler, "pad" fills the last batches from
                 the epoch's start, and "ragged" does neither, for training inside `join()`.
+            lengths: a sequence with each sample's length, or a function of a sample that gives it. Shares
+                are then balanced by their work, and `steps` takes `max_tokens`.
             per_worker: the script means to keep each worker's results apart, and so need not pool them.
         """
         check_choice("per_worker", per_worker, (False, True))
-        return self._parts.preparer.prepare_loader(loader, split, tail, per_worker)
+        return self._parts.preparer.prepare_loader(loader, split, tail, per_worker, lengths)
+
+    def share(self, batch: T) -> T:
+        """Return this worker's share of a global batch that all workers hold. Every worker must call it.
+
+        The batch may be a tensor, an array, indices or a list of samples, or tuples and dicts of those. The
+        call counts as a turn of a prepared loader, so a worker with no sample gets a filler. The share stays
+        on the batch's device.
+        """
+        with self._parts.events.loading():
+            return self._parts.sharer.share(batch, self._parts.events)  # type: ignore[no-any-return]
 
     @_unwatched
     def backward(
@@ -337,6 +360,7 @@ class Run:
                 `export` or `close` waits for the write, and raises its error.
             frozen: False leaves out the parameters that never trained.
         """
+        self._parts.sharer.end_look()
         self._parts.script.check_together(Call(Op.SAVE, "results"))
         return self._parts.files.save(folder, keep, wait, frozen)
 
@@ -427,6 +451,7 @@ class Run:
             afterwards.callback(self._parts.files.close)
             if check:
                 self._parts.sharded.finish_serving()
+                self._parts.sharer.end_look()
                 self._parts.script.check()
                 self._parts.controller.check_weights_now()
                 self._parts.replicas.check_at_close()

@@ -1,5 +1,6 @@
 """Following what the user's loop does with its batches, for the controller and for the layers."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from abreast.loss.watch.marks import Rows
 from abreast.loss.weights import Weighing
 from abreast.parallel.strategy import Objection
 from abreast.step.observers import Observer
+from abreast.step.same_batches import SameBatches
 from abreast.step.shared_draws import SharedDraws
 
 _LATE_MICRO_BATCH = Objection("backward ran on stored micro-batches; call it inside `for batch in step`")
@@ -65,9 +67,11 @@ class BatchTracker:
         loaders: RunLoaders,
         progress: Progress,
         draws: SharedDraws,
+        same_batches: SameBatches,
         observers: Sequence[Observer],
     ) -> None:
         self.watch = watch
+        self.same_batches = same_batches
         self.running_factor: Scalar | None = None  # of the running backward, once that has a plan
         self._workers = workers
         self._batches = batches
@@ -116,12 +120,14 @@ class BatchTracker:
     # Models and their layers
 
     def call(self, watched: WatchedCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.watch.call(watched, args, kwargs, self._begin_forward)
+        return self.watch.call(watched, args, kwargs, functools.partial(self._begin_forward, (args, kwargs)))
 
-    def _begin_forward(self, origin: Origin) -> None:
+    def _begin_forward(self, inputs: object, origin: Origin) -> None:
         self._draws.begin_forward()
         self._loops.record_use()
         if self._backward is None:
+            if self.watch.is_enabled:
+                self.same_batches.note_forward(inputs, origin)
             self._batches.record_use(origin)
             self._latest_forward = origin if torch.is_grad_enabled() else self._latest_forward
 
@@ -193,6 +199,8 @@ class BatchTracker:
         return objections
 
     def end_backward(self) -> None:
+        if self._backward is not None and (sharer := self.watch.scene.sharer).is_used:
+            sharer.after_backward((own.origin, own.info.turn) for own in self._backward.origin.batches)
         self._backward = self.running_factor = self._norm_shape = None
 
     def train_without_backward(self) -> None:
@@ -201,6 +209,7 @@ class BatchTracker:
         self._mark_training(self.attribute_unseen())
 
     def after_update(self) -> None:
+        self.watch.scene.sharer.after_step()
         if self._batches.has_yielded:
             self._batches.record_update()
             self._loops.just_finished = False
@@ -256,7 +265,7 @@ class BatchTracker:
             used = max(known, key=lambda yielded: yielded.info.turn)
             if not own.active or used.info.turn >= trained_turn or reads_ahead:
                 reached = used
-        elif reads_ahead:
+        elif reads_ahead and not own.source.is_given:
             self._resume_warning = _UNKNOWN_PLACE
         is_reused = reached.info.turn <= trained_turn and own.trained_at < self._progress.updates
         if is_reused and not own.active and reached not in outstanding and self._depends_on_checkpoint(own):
@@ -266,7 +275,7 @@ class BatchTracker:
     def _depends_on_checkpoint(self, own: Pass) -> bool:
         """Say whether a resumed script would get other batches from this pass."""
         is_fixed = own.num_turns == 1 and not (own.source.generators or own.source.order_is_random())
-        return own in self._since_load and not is_fixed
+        return own in self._since_load and not (is_fixed or own.source.is_given)
 
     def _check_all_workers_train(self) -> None:
         loop, workers = self._loops.current, self._workers

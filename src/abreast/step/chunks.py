@@ -64,8 +64,10 @@ class ChunkLoops:
             self._buffers = self._layers.begin_chunks()
             self._num_loops += 1
         elif self._leads(running) and self._buffers is not None:
-            self._buffers.end_chunk(self._current[running].is_filler)
+            self._buffers.end_chunk(_number_of(self._current[running]))
         self._current[running] = info
+        for zipped in self._current if len(self._current) > 1 else ():
+            zipped.fillers.are_needed = True
         # Workers that share a sequence must not drop out their parts of it alike.
         running.seed_chunks("chunk", repeat, info.chunk.number, self._topology.sequence.rank)
 
@@ -75,7 +77,7 @@ class ChunkLoops:
             return
         leads, last = self._leads(running), self._current.pop(running)
         if leads and self._buffers is not None:
-            self._buffers.end_chunk(last.is_filler)
+            self._buffers.end_chunk(_number_of(last))
             self._layers.end_chunks()
             self._current.clear()
         running.seed_chunks("after", repeat)
@@ -108,14 +110,22 @@ class ChunkLoops:
     def _warn_of_idle_workers(self, running: Pass, turn: Turn) -> None:
         """Warn once if a full global batch has fewer chunks than there are workers.
 
-        A short last batch does not count.
+        A short last batch does not count, and under `max_tokens` only an epoch's first does.
         """
         plan, chunk, size = running.source.plan, turn.batches[0].chunk, running.cut.size
-        assert chunk is not None and size is not None
-        usual = math.ceil(plan.batch_size / size) if plan.batch_size and running.turn > 1 else chunk.total
+        assert chunk is not None
+        usual = chunk.total
+        if running.turn > 1 and size is None:
+            return
+        if running.turn > 1 and size and plan.batch_size:
+            usual = math.ceil(plan.batch_size / size)
         if usual < plan.size and self._topology.workers.rank == 0 and not self._has_warned:
             self._has_warned = True
             warn(
                 f"the global batch has {usual} chunk(s) for {plan.size} workers, so {plan.size - usual} of "
-                "them are idle; use a smaller chunk_size, or fewer workers"
+                f"them are idle; use a smaller {'chunk_size' if size else 'max_tokens'}, or fewer workers"
             )
+
+
+def _number_of(info: BatchInfo) -> int | None:
+    return None if info.is_filler or info.chunk is None else info.chunk.number

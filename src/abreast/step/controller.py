@@ -30,6 +30,7 @@ from abreast.step.chunks import ChunkLoops
 from abreast.step.closures import ClosureLosses
 from abreast.step.loss_scale import LossScale
 from abreast.step.observers import Observer
+from abreast.step.pace import Pace
 from abreast.step.planner import BackwardPlanner
 from abreast.step.replica_check import ReplicaCheck
 from abreast.step.shared_draws import SharedDraws
@@ -63,6 +64,7 @@ class StepController:
         batches: BatchAttributor,
         loops: RunningLoops,
         chunks: ChunkLoops,
+        pace: Pace,
         layers: ModelLayers,
         draws: SharedDraws,
         metrics: Metrics,
@@ -82,6 +84,7 @@ class StepController:
         self._tracker = tracker
         self._loops = loops
         self._chunks = chunks
+        self._pace = pace
         self._layers = layers
         self._draws = draws
         self._replicas = replicas
@@ -154,7 +157,13 @@ class StepController:
             factor, root_gradient = factor / self._loss_scale.value, root_gradient * self._loss_scale.value
 
         plan = self._plan_backward(loss, attribution, weighing, factor, position)._replace(loss=weighted)
-        self._carry_out(plan, lambda: weights.run_autograd(loss, weighing, root_gradient, retain_graph))
+
+        def run_autograd() -> None:
+            weights.run_autograd(loss, weighing, root_gradient, retain_graph)
+            self._pace.pause()
+
+        self._carry_out(plan, run_autograd)
+        self._pace.resume()
         watch.end_backward(retain_graph)
         planner.losses.end_backward(verdict, position)
         if planner.values.write(known, verdict, position, retain_graph):

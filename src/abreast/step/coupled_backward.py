@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from abreast._torch.graph import leaves_of
@@ -25,6 +26,7 @@ from abreast.errors import MismatchError
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss import weights
 from abreast.loss.running_loops import RunningLoops
+from abreast.metrics import ordering
 from abreast.parallel.strategy import Objection
 from abreast.step.batch_tracker import BatchTracker
 from abreast.step.controller import StepController
@@ -90,11 +92,13 @@ class CoupledBackward:
                 f"backward_coupled got a {type(step).__name__}; give it what `loader.steps(...)` yields"
             )
         encoded = self._encode_without_graph(step, encode)
-        own = [part.real_rows() for part in encoded if part.info.num_real]
+        own = [(part.real_rows(), part.info.places) for part in encoded if part.info.num_real]
         everyone = all_gather_values(workers, Call(Op.COUPLED), own)
-        joined = _join([part for parts in everyone for part in parts])
-        first_row = sum(len(part[0]) for parts in everyone[: workers.rank] for part in parts)
-        loss = self._compute_loss(loss_fn, joined)
+        joined = _join([rows for parts in everyone for rows, _ in parts])
+        first_row = sum(len(rows[0]) for parts in everyone[: workers.rank] for rows, _ in parts)
+        places = [np.array(places) for parts in everyone for _, places in parts if places is not None]
+        order = ordering.order_of(places, list(map(len, places)), "backward_coupled") if places else None
+        loss = self._compute_loss(loss_fn, joined if order is None else [column[order] for column in joined])
         # The loss may have parameters of its own, such as a temperature.
         parameters = [leaf for leaf in leaves_of(loss) if not any(leaf is tensor for tensor in joined)]
         # A sharded one is in the graph for show, beside the gathered one that gets its gradient.

@@ -1,16 +1,19 @@
 """Passing on what the prepared loaders report, to each part of the run that follows the user's loop."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from abreast.data.batch_info import BatchInfo
 from abreast.data.passes import Pass
+from abreast.data.plan import Cut
 from abreast.data.turn import Turn
 from abreast.loss.running_loops import RunningLoops
 from abreast.step.batch_tracker import BatchTracker
 from abreast.step.chunks import ChunkLoops
 from abreast.step.controller import StepController
 from abreast.step.join import Join
+from abreast.step.pace import Pace
 
 
 @dataclass
@@ -22,14 +25,18 @@ class LoopEvents:
     loops: RunningLoops
     chunks: ChunkLoops
     join: Join
+    pace: Pace
+    adapt: Callable[[Cut], Cut]
 
     def loading(self) -> AbstractContextManager[object]:
         return self.tracker.watch.paused(then_starts=True)
 
     def begin_pass(self, running: Pass) -> None:
         self.tracker.begin_pass(running)
+        self.pace.begin_pass(running)
 
     def begin_turn(self, running: Pass, turn: Turn) -> None:
+        self.pace.begin_turn(running)
         self.chunks.begin_turn(running, turn)
         self.loops.begin_turn(running)
         self.controller.begin_turn()
@@ -41,13 +48,16 @@ class LoopEvents:
         self.chunks.begin_chunk(running, info, repeat)
         self.loops.begin_micro_batch(running)
         self.tracker.add_batch(running, info, data)
+        self.pace.begin_chunk(running, info.work)
 
     def end_micro_batches(self, running: Pass) -> None:
+        self.pace.leave_chunks()
         self.controller.reduce_open_windows(running.turn)
         self.loops.end_micro_batches(running)
 
     def leave_micro_batches(self, running: Pass, repeat: int) -> None:
         with self.tracker.watch.paused():
+            self.pace.leave_chunks()
             self.chunks.leave_loop(running, repeat)
 
     def end_turn(self, running: Pass) -> None:

@@ -88,6 +88,8 @@ class BackwardPlanner:
         self._tracker.running_factor = factor
         self.late_checks.add(weighing)
         stated += [*self._chunks.objections(attribution.known), *self.late_checks.claims_due()]
+        if position.communicates:
+            stated += self._tracker.same_batches.claims(attribution.origin)
         if self.raises_hand():
             stated.append(_RAISED_HAND)
         self.saw_a_hand = False
@@ -116,6 +118,7 @@ class BackwardPlanner:
     def check_claims(self, stated: frozenset[Hashable]) -> None:
         self.late_checks.forget_reported(stated)
         self.saw_a_hand = _RAISED_HAND in stated
+        self._tracker.same_batches.hear(stated)
         self.losses.hear(stated)
         self.values.hear(stated)
         if stated is not self._accepted_claims:  # the same object comes for as long as nothing changes

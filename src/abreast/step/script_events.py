@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from abreast.comm import Call, WorkerGroup
+from abreast.data.sharer import Sharer
 from abreast.errors import AbreastError, MismatchError
 from abreast.loss.results import Results
 from abreast.loss.watch.marks import Mixed, Rows
@@ -17,8 +18,9 @@ from abreast.step.controller import StepController
 class ScriptEvents:
     """The `Script` of a run's watch. That protocol, in loss/watch/calls.py, describes its first methods."""
 
-    def __init__(self, workers: WorkerGroup) -> None:
+    def __init__(self, workers: WorkerGroup, sharer: Sharer) -> None:
         self._workers = workers
+        self._sharer = sharer
         self._is_checked_at_exit = False
 
     def connect(self, controller: StepController, results: Results) -> None:
@@ -35,6 +37,7 @@ class ScriptEvents:
         return self._controller.bare_backward(loss, retain_graph)
 
     def collective(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._workers.watch.num_script_calls += 1
         return self._results.collective(function, args, kwargs)
 
     def check(self) -> None:
@@ -51,6 +54,7 @@ class ScriptEvents:
             raise AbreastError(complaint)
 
     def check_at_close(self) -> None:
+        self._sharer.end_look()
         if self._workers.failure is None and (complaint := self._results.take_complaint()):
             raise MismatchError(complaint)
 

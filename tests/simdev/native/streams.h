@@ -3,6 +3,9 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <chrono>
+#include <unordered_map>
+
 #include "memory.h"
 
 namespace simdev {
@@ -44,10 +47,22 @@ struct Streams : c10::impl::DeviceGuardImplInterface {
   }
 
   // An event is the number of its latest recording.
-  void record(void** event, const Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void** event, const Stream& stream, c10::DeviceIndex, c10::EventFlag flag) const override {
     int64_t id = new_id();
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) times()[id] = std::chrono::steady_clock::now();
     *event = reinterpret_cast<void*>(id);
     write_trace("record", stream, id);
+  }
+
+  // Kernels run at once, so an event that is timed has the host's time.
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    auto time = times().at(reinterpret_cast<int64_t>(end)) - times().at(reinterpret_cast<int64_t>(start));
+    return std::chrono::duration<double, std::milli>(time).count();
+  }
+
+  static std::unordered_map<int64_t, std::chrono::steady_clock::time_point>& times() {
+    static std::unordered_map<int64_t, std::chrono::steady_clock::time_point> recorded;
+    return recorded;
   }
 
   void block(void* event, const Stream& stream) const override {

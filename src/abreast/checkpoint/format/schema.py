@@ -45,7 +45,12 @@ _TENSOR = LazyTensor | torch.Tensor
 _USERS = {"*": object}  # a mapping whose values the script's own objects judge
 _RANDOM = {"python": (int, [int], float | None), "numpy": Plain, "torch": torch.Tensor}
 _COMPRESSOR = OrNone({"kind": str, "state": _USERS, "residuals": OrNone({"*": NonEmpty})})
-_TRACE = {"start?": [object], "stream?": object, "samplers?": [object]}
+_TRACE = {
+    "start?": [object],
+    "stream?": object,
+    "samplers?": [object],
+    "lanes?": {"*": (Count, Count, object)},
+}
 _LOADER = {
     "signature": {"split": str},
     "state": {
@@ -73,7 +78,7 @@ _RUN = _OPTIMIZERS | {
     "seed": OrNone(Integral),
     "seeds?": {"common": OrNone(Integral), "num_loaders": Count, "is_legacy?": bool, "looks?": [Count]},
     "lineage?": [str],
-    "lessons?": {"*": str},
+    "studies?": {"studied": [str], "places": {"*": (str, OrNone(Count), *[bool] * 5, str)}},
     "controller?": dict.fromkeys(("updates", "steps", "reductions"), Count)
     | dict.fromkeys(("before_backward", "stepped", "stepped_ever"), Plain),
     "frozen?": [{"*": {"dtype": str, "shape": [Count], "checksum": str}}],

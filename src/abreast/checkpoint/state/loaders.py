@@ -11,6 +11,7 @@ from abreast.checkpoint.state.loader_pairing import LoaderPairing
 from abreast.comm.topology import Topology
 from abreast.data.position import History
 from abreast.data.run_loaders import RunLoaders, SavedLoader
+from abreast.data.sharded_stream import merged_lanes
 from abreast.data.source import Place
 
 _PLACE = ("epoch", "position", "turn", "source", "draws")  # the fields of a `Place` that are stored
@@ -50,6 +51,7 @@ def restore(loaders: RunLoaders, saved: State, topology: Topology, pairing: Load
         if entry["signature"]["split"] != "none":
             # A worker that skipped its last batch, and reads ahead, may have counted one too many.
             state = min([state, *everyone], key=lambda other: (other["epoch"], other["position"]))
+            state = merged_lanes(state, everyone) if entry["signature"]["split"] == "shards" else state
         elif number in renumbered:  # each worker has its own order
             present = {"generators": loaders.positions[renumbered[number]].source.generator_states()}
             state = state | {"source": assigner.assign([other["source"] for other in everyone], present)}
@@ -75,6 +77,7 @@ def restore(loaders: RunLoaders, saved: State, topology: Topology, pairing: Load
         [worker["random"] for worker in saved["workers"]], loaders.generators.outer_state()
     )
     rng.set_state(copied(random), workers.device)
+    loaders.generators.state_to_resume = None
     if saved["workers"][assigner.rank]["unseeded"]:
         rng.mark_unseeded()
     looks = [renumbered.get(number, number) for number in rest["looks"]]

@@ -71,7 +71,7 @@ class RunState:
             "step": counts["updates"],
             **loaders.collect_seeds(self._loaders),
             "controller": counts,
-            "lessons": self._collect_lessons(),
+            "studies": self._collect_lessons(),
             "parameters": self._bare_parameters(),
             "optimizers": [
                 optimizers.collect(prepared, registry.parameters, workers) for prepared in registry.optimizers
@@ -124,11 +124,12 @@ class RunState:
                 registered.check(name, item, states[name])
             self._pairing(saved).check()
 
-    def _collect_lessons(self) -> dict[str, str]:
+    def _collect_lessons(self) -> State:
         """Return what any worker has learnt in its studies. See Note [Studies]."""
         own = self._tracker.watch.lessons.state_dict()
         everyone = self._workers.all_gather_object(Call(Op.SAVE, "lessons"), own, usually_equal=True)
-        return {key: lesson for others in reversed(everyone.values()) for key, lesson in others.items()}
+        places = {key: own for others in reversed(everyone.values()) for key, own in others["places"].items()}
+        return {"studied": everyone[0]["studied"], "places": places}
 
     def restore(self, saved: State) -> None:
         registry, controller = self._registry, self._controller
@@ -147,7 +148,7 @@ class RunState:
             self._loss_scale.load_state_dict(saved["loss_scale"])
         compressors.restore(self._compressor, saved["compressor"], self._workers)
         controller.resume(saved["controller"], saved["reducer"], has_gradients=bool(saved["gradients"]))
-        self._tracker.watch.lessons.load_state_dict(saved.get("lessons", {}))
+        self._tracker.watch.lessons.load_state_dict(saved.get("studies", {"studied": [], "places": {}}))
         loaders.restore(self._loaders, saved, self._topology, self._pairing(saved))
 
     def _restore_registered(self, saved: State) -> None:
@@ -190,7 +191,7 @@ class RunState:
             name: state for name, state in states.items() if not registered.is_kept_per_worker(name, state)
         }
         self._loaders.order.before_save()
-        random_state = self._loaders.generators.outer_state()
+        random_state = self._loaders.generators.state_to_resume or self._loaders.generators.outer_state()
         rng.restart_rnn_dropout(self._topology.workers.device)  # as the run that is resumed here will
         own = {
             "random": random_state,

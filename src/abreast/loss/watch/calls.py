@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from abreast._torch import modes
 from abreast._util.nested import tensors_in
 from abreast.loss.batches import NO_BATCH, Origin
-from abreast.loss.watch import crossings, entropies, rules
+from abreast.loss.watch import crossings, entropies, inner_gradients, rules, tags
 from abreast.loss.watch.facts import words
 from abreast.loss.watch.known_calls import KnownCalls
 from abreast.loss.watch.lessons import Lessons
@@ -63,22 +63,23 @@ class Mode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: Callable[[], Calls | None] = lambda: None
-        self.targets: tuple[torch.Tensor, int] | None = None  # of the latest cross-entropy in compiled code
+        self.stamp = tags.Stamp(NO_BATCH)  # for what compiled code returns
 
     @modes.only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            if (
-                func in entropies.FUNCTIONS
-                and (labels := entropies.labels_of(func, args, kwargs)) is not None
-            ):
-                self.targets = (entropies.count_targets(labels, kwargs), labels.numel())
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                tags.tag(func, args, kwargs, result, self.stamp)
+            return result
         handler, calls = _handler_of(func), self.calls()
         if handler is None or calls is None or torch.jit.is_tracing():
             return func(*args, **kwargs)
-        return handler(calls, func, args, kwargs)
+        result = handler(calls, func, args, kwargs)
+        if calls.lessons.is_studying:
+            calls.lessons.learn(result)
+        return result
 
 
 class Calls:
@@ -87,7 +88,7 @@ class Calls:
     def __init__(self, mode: Mode, scene: Scene, lessons: Lessons, modules: Modules, script: Script) -> None:
         mode.calls = weakref.ref(self)
         self._scene = scene
-        self._lessons = lessons
+        self.lessons = lessons
         self._modules = modules
         self._script = script
         self._operators = Operators(scene)
@@ -98,7 +99,7 @@ class Calls:
         if not tensors or (site := calling_site()) is None:
             return function(*args, **kwargs)
         scene.site, name = site, _name_of(function)
-        marks = [self._lessons.mark_of(tensor, name, number) for number, tensor in enumerate(tensors)]
+        marks = list(map(scene.mark_of, tensors))
         if (count := self._as_tally(name, args, marks[0])) is not None:
             return self.compute(function, (args[0], count), kwargs)
         if (
@@ -278,9 +279,18 @@ class Calls:
         self._scene.site = site
         return crossings.mark_new(self._scene, name, args, kwargs, result)
 
+    def draw(self, function: Function, args: Args, kwargs: Options) -> Any:
+        scene, name = self._scene, _name_of(function)
+        handle = self.make if name in crossings.FACTORIES else self.compute
+        if not scene.sharer.is_used or scene.depth or (site := calling_site()) is None:
+            return handle(function, args, kwargs)
+        scene.site = site
+        with crossings.around_draw(scene, name, args, kwargs):
+            return handle(function, args, kwargs)
+
     def measure(self, function: Function, args: Args, kwargs: Options) -> Any:
         size, tensor = function(*args, **kwargs), args[0]
-        rows = self._lessons.look_up(tensor, "size", tensor.ndim) if tensor.ndim else None
+        rows = self._scene.mark_of(tensor) if tensor.ndim else None
         if not isinstance(rows, Rows) or not rows.origin.batches or (site := calling_site()) is None:
             return size
         dim = (*args[1:], kwargs.get("dim"))[0] or 0
@@ -290,7 +300,7 @@ class Calls:
         result = function(*args, **kwargs)
         if (site := calling_site()) is not None:
             self._scene.site = site
-            if (mark := crossings.mark_of_read(self._scene, self._lessons, args[0])) is not None:
+            if (mark := crossings.mark_of_read(self._scene, args[0])) is not None:
                 self._script.note_read(args[0], mark, result)
             elif self._scene.marks.get(args[0]) is Common.FRESH:  # as a draw, on which a branch may depend
                 self._scene.keep_watching()
@@ -315,33 +325,15 @@ class Calls:
         """Mark the results of `autograd.grad`. That of rows is rows, as in a gradient penalty."""
         gradients, scene = self._unwatched(function, args, kwargs), self._scene
         scene.site = calling_site() or scene.site
-        marks = (self._lessons.mark_of(tensor, "grad", n) for n, tensor in enumerate(tensors_in(args[0])))
-        source = next(filter(follows_share, marks), None)
-        for tensor, gradient in zip(tensors_in(args[1]), gradients, strict=False):
-            if gradient is not None and isinstance(source, (Rows, Term, Mixed)):
-                scene.marks.set(gradient, self._mark_of_gradient(source, scene.marks.get(tensor), gradient))
-        return gradients
-
-    def _mark_of_gradient(
-        self, source: Rows | Term | Mixed, like: Mark | None, gradient: torch.Tensor
-    ) -> Mark:
-        scene, is_single = self._scene, getattr(source, "samples", None) is not None
-        if isinstance(source, Mixed):
-            return source
-        if isinstance(like, Rows):
-            if (
-                isinstance(source, Term)
-                and not source.degree
-                and gradient.requires_grad
-                and not scene.may_mix(source.origin)
-            ):
-                return scene.mixed(
-                    "differentiates a mean over the batch, whose slope depends on the share", source.origin
-                )
-            return like._replace(is_learned=True, scale=())
-        if is_single or scene.may_mix(source.origin) or gradient.shape[:1] == (source.origin.size,) != (1,):
-            return Rows(source.origin, None, is_learned=True, samples=getattr(source, "samples", None))
-        return scene.mixed("takes a gradient of one worker's share with autograd.grad", source.origin)
+        source = next(filter(follows_share, map(scene.mark_of, tensors_in(args[0]))), None)
+        if not isinstance(source, (Rows, Term, Mixed)):
+            return gradients
+        return tuple(
+            gradient
+            if gradient is None
+            else inner_gradients.marked(scene, source, scene.marks.get(tensor), gradient)
+            for tensor, gradient in zip(tensors_in(args[1]), gradients, strict=True)
+        )
 
     def communicate(self, function: Function, args: Args, kwargs: Options) -> Any:
         self._scene.site = calling_site() or self._scene.site
@@ -372,4 +364,6 @@ def _handler_of(function: Any) -> Callable[[Calls, Function, Args, Options], Any
         return Calls.differentiate
     if name in crossings.READS:
         return Calls.read
+    if name in crossings.DRAWS:
+        return Calls.draw
     return Calls.make if name in crossings.FACTORIES else Calls.compute

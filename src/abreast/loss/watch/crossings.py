@@ -1,13 +1,14 @@
 """Where data crosses between torch and Python: making tensors, and reading their sizes and values."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from abreast._util.nested import tensors_in
 from abreast.loss.watch import numbers, rules, sums
 from abreast.loss.watch.facts import words
-from abreast.loss.watch.lessons import Lessons
 from abreast.loss.watch.marks import Common, Mark, Mixed, Rows
 from abreast.loss.watch.scene import Scene
 from abreast.loss.watch.sites import Site, is_called_by_torch
@@ -19,6 +20,11 @@ FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _RANDOM = frozenset({"rand", "randn", "randint", "normal"})
 _FILLED = words("zeros ones empty full arange eye randperm new_zeros new_ones new_empty new_full")
 SPREADING = words("expand expand_as broadcast_to repeat tile")
+DRAWS = _RANDOM | words(
+    "randperm rand_like randn_like randint_like bernoulli multinomial poisson gumbel_softmax"
+)
+DRAWS |= words("normal_ uniform_ random_ bernoulli_ exponential_ dropout dropout1d dropout2d dropout3d rrelu")
+DRAWS |= words("alpha_dropout feature_alpha_dropout _standard_gamma _sample_dirichlet binomial")
 FACTORIES = FROM_PYTHON | _RANDOM | _FILLED
 
 
@@ -26,8 +32,7 @@ def mark_new(
     scene: Scene, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: torch.Tensor
 ) -> torch.Tensor:
     """Mark a new tensor. It is rows if a length has sized it, or if it holds the batch's own objects."""
-    current, given = scene.current, args[name.startswith("new_") :]
-    sizes = next((arg for arg in (*given, kwargs.get("size")) if isinstance(arg, (tuple, list))), given)
+    current, sizes = scene.current, _sizes_in(args[name.startswith("new_") :], kwargs)
     is_sized = result.shape[:1] == (current.size,)
     mark: Mark = Common.FRESH
     if name == "randperm" or (
@@ -50,14 +55,38 @@ def mark_new(
     return result
 
 
+def around_draw(
+    scene: Scene, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Give a draw the numbers that it needs in a script with `run.share`. See Note [Draws around a share]."""
+    sharer, current, tensors = scene.sharer, scene.current, tensors_in(args)
+    if tensors:
+        marks = (scene.marks.get(tensor) for tensor in tensors)
+        is_for_share = any(isinstance(mark, (Rows, Term, Mixed)) and mark.origin.is_given for mark in marks)
+        return sharer.around_draw(is_for_share, 0)
+    sizes = _sizes_in(args, kwargs)
+    first = sizes[0] if sizes and isinstance(sizes[0], int) else 0
+    is_kept_length = first == current.size and not sharer.is_global_size(first)
+    is_kept_length &= any(read.value == first and not read.is_tracked for read in scene.counts.reads)
+    is_for_share = current.is_given and (is_kept_length or axis_of_length(scene, sizes) is not None)
+    return sharer.around_draw(is_for_share, None if name == "randperm" else first)
+
+
+def _sizes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+    return next((arg for arg in (*args, kwargs.get("size")) if isinstance(arg, (tuple, list))), args)
+
+
 def mark_of_common(
     scene: Scene,
     name: str,
     inputs: Sequence[torch.Tensor],
     marks: Sequence[Mark | None],
     output: torch.Tensor,
-) -> Common | None:
-    """Return the mark of what a call has made of tensors that come from no share."""
+) -> Common | Rows | None:
+    """Return the mark of what a call has made of tensors that are not known to come from a share."""
+    is_by_sample = name == "stack" and output.shape[:1] == (len(inputs),) == (scene.current.size,)
+    if is_by_sample and scene.may_have_made_rows and not (output.requires_grad or any(marks)):
+        return Rows(scene.current, 0)  # the script has loaded them itself, as by the offsets in its batch
     if name in ("roll", "flip") and not output.is_floating_point():
         return Common.SHUFFLED
     for passed in (Common.GATHERED, Common.SHUFFLED, Common.SIZED):
@@ -146,9 +175,9 @@ def measured(
     return torch.Size((*size[:axis], length, *size[axis + 1 :])) if is_shape else length
 
 
-def mark_of_read(scene: Scene, lessons: Lessons, tensor: torch.Tensor) -> Rows | Term | Mixed | None:
+def mark_of_read(scene: Scene, tensor: torch.Tensor) -> Rows | Term | Mixed | None:
     """Return the mark of a tensor whose value the script reads, if it comes from a share."""
-    mark = lessons.mark_of(tensor, "read")
+    mark = scene.mark_of(tensor)
     if isinstance(mark, Rows) and mark.is_total:
         total = Rows(mark.origin, None, is_learned=mark.is_learned)
         return sums.term_for(scene, rules.Pooling(Kind.SUM, total, tensor.shape), tensor, has_graph=False)

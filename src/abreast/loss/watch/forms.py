@@ -14,8 +14,9 @@ from abreast.loss.batches import Origin
 from abreast.loss.watch.program import Node, Program
 from abreast.loss.watch.terms import BY_NUMBER, COPYING, IRREGULAR, REGULAR, Formula, Kind, Leaf, Number, Term
 
-_KEEPING = COPYING | {"neg"}
-_GUARDS = frozenset({"nan_to_num", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"})
+_KEEPING = COPYING | {"neg", "nan_to_num"}
+_GUARDS = frozenset({"clamp", "clamp_min", "clamp_max", "maximum", "minimum"})
+_EPSILON = 2e-3
 _STATIC = (REGULAR, BY_NUMBER)
 _ADDING = frozenset({"add", "sub", "rsub", "sum", "mean", "stack", "cat", "write", "copy"})
 
@@ -83,17 +84,28 @@ def _of_formula(program: Program, node: Formula, inputs: list[Form]) -> Form:
         return _of_product(program, node, inputs)
     if not varying:
         return _CONSTANT
-    if node.name in _KEEPING or (node.name in _GUARDS and len(varying) == 1):
+    if node.name in _KEEPING:
         return varying[0]
+    if node.name in _GUARDS and len(varying) == 1:
+        return varying[0]._replace(is_exact=False)
     if node.name not in _ADDING:
         return _UNREADABLE
-    has_penalty = any(
-        isinstance(each, Leaf) and each.kind is Kind.SHARED and each.has_graph for each in node.inputs
+    has_offset = any(
+        form.kind is Kind.SHARED and not _is_zero(each)
+        for each, form in zip(node.inputs, inputs, strict=True)
     )
     total = varying[0]
     for form in varying[1:]:
         total = _added(total, form)
-    return total._replace(is_exact=False) if has_penalty and total.kind is Kind.SUM else total
+    # What is added to a sum would count once for each worker.
+    return total._replace(is_exact=False) if has_offset and total.kind is Kind.SUM else total
+
+
+def _is_zero(node: Node) -> bool:
+    """Say whether something that all workers share is known to add nothing, as what a total starts from."""
+    if isinstance(node, Number):
+        return not node.value
+    return isinstance(node, Leaf) and (node.zeroed is not None or node.is_blank)
 
 
 def _added(first: Form, second: Form) -> Form:
@@ -135,7 +147,13 @@ def _of_product(program: Program, node: Formula, inputs: list[Form]) -> Form:
 
     if form.kind is Kind.SUM and degree == -1:
         items = BY_NUMBER if isinstance(factor, Number) else id(_unguarded(factor))
-        return Form(Kind.MEAN, _positive(divisor), items, form.is_exact, form.full)
+        if not form.is_exact and _is_smoothed(
+            node.inputs[is_swapped]
+        ):  # as a Dice, whose divisor is no count
+            return _UNREADABLE
+        return Form(
+            Kind.MEAN, _positive(divisor), items, form.is_exact and not _is_smoothed(factor), form.full
+        )
     if form.kind is Kind.MEAN and degree == 1:
         is_regular = isinstance(factor, Number) and form.items == REGULAR
         return Form(Kind.SUM, is_exact=form.is_exact and is_regular, full=form.full)
@@ -144,13 +162,21 @@ def _of_product(program: Program, node: Formula, inputs: list[Form]) -> Form:
     return _UNREADABLE
 
 
+def _is_smoothed(node: Node) -> bool:
+    """Say whether a number has been added to a sum, and is more than what keeps a count from being 0."""
+    added = node.inputs if isinstance(node, Formula) and node.name == "add" else ()
+    return any(isinstance(each, Number) and abs(each.value) > _EPSILON for each in added)
+
+
 def _positive(number: Scalar) -> Scalar:
     return number.abs() if isinstance(number, torch.Tensor) else abs(number)
 
 
 def _unguarded(node: Node) -> Node:
     """Return the count inside one that is kept from being 0, as by `clamp(min=1)` or `+ 1e-8`."""
-    while isinstance(node, Formula) and (node.name in _GUARDS or node.name in COPYING or node.name == "add"):
+    while isinstance(node, Formula) and (
+        node.name in _GUARDS or node.name in _KEEPING - {"neg"} or node.name == "add"
+    ):
         counts = [
             each
             for each in node.inputs

@@ -25,7 +25,7 @@ def operand(scene: Scene, tensor: torch.Tensor, mark: Mark | None) -> Term:
     """Return what stands for a tensor in a formula."""
     if not isinstance(mark, Term):
         leaf = Leaf.shared(tensor, scene.site)
-        leaf.may_be_count = mark is Common.SIZED
+        leaf.is_blank, leaf.may_be_count = mark is Common.FRESH, mark is Common.SIZED
         return leaf
     return terms.apply("detach", mark.site, mark) if mark.has_graph and not tensor.requires_grad else mark
 
@@ -135,7 +135,7 @@ def _whole_of(scene: Scene, view: torch.Tensor) -> tuple[Term, terms.Layout]:
     base = modes.base_of(view)
     if not fills_its_storage(base):
         base = _whole_storage(view)
-    return Leaf.shared(base, scene.site), layout_of(base)
+    return operand(scene, base, scene.marks.get(base)), layout_of(base)
 
 
 def _written_into(

@@ -1,52 +1,72 @@
-"""Knowing the tensors that are computed out of sight, from a turn in which nothing was.
+"""Knowing the tensors that compiled code returns, from a turn in which it ran eagerly.
 
-Note [Studies]: compiled code and trusted modules run unwatched. So the first turn of a loop is a *study*, in
-which compiled code runs eagerly, and the watch learns what kind of tensor arrives at each line. Later, a
-tensor with no mark is what the lesson for its line says. Checkpoints keep the lessons, so that a resumed run
-needs no eager turn, which would round otherwise.
+Note [Studies]: compiled code runs unwatched. So the first turn of a loop is a *study*, in which it runs
+eagerly, and the watch learns what kind of tensor each of its expressions makes. Later, each tensor that
+leaves it has a tag with its expression, and is what the lesson for that says. Checkpoints keep the lessons,
+so that a resumed run needs no eager turn, which would round otherwise.
 """
 
 import contextlib
 import sys
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
-from abreast._torch import modes
+from abreast._util.nested import tensors_in
 from abreast._util.progress import Progress
 from abreast.data.passes import Pass
-from abreast.loss.watch import forms
-from abreast.loss.watch.marks import Common, Mark, Rows, is_plain
+from abreast.loss.batches import Origin
+from abreast.loss.watch import forms, sites, tags
+from abreast.loss.watch.marks import Common, Mark, Mixed, Rows, follows_share
 from abreast.loss.watch.scene import Scene
-from abreast.loss.watch.sites import calling_site
+from abreast.loss.watch.tags import Tag
 from abreast.loss.watch.terms import BY_NUMBER, REGULAR, Kind, Leaf, Term
 
 _TRAINING = "training"
 _MAX_BACKWARDS = 8  # in one study
-_CONFLICT = "several kinds"
+
+# The kinds of lesson. Checkpoints keep these words.
+ROWS, COMMON, MIXED, TOTAL = "rows", "common", "mixed", "total"
+SUM, MEAN, FORMULA = "sum", "mean", "formula"
+MEAN_OVER_TARGETS = "mean over targets"  # of its cross-entropy
+MEAN_OF_ALL_TARGETS = "mean if no target is ignored"
+UNCLEAR = "unclear"  # the expression has made tensors of several kinds
 
 
-class CompiledCode(Protocol):
-    targets: tuple[torch.Tensor, int] | None  # of its latest cross-entropy: those that count, and all
+class Lesson(NamedTuple):
+    """What kind of tensor an expression makes. The fields of rows and of a mixture are as in their marks."""
+
+    kind: str
+    axis: int | None = None
+    is_merged: bool = False  # whether a sample's entries lie side by side along the axis
+    is_selected: bool = False
+    is_partial: bool = False
+    is_permuted: bool = False
+    is_flag: bool = False
+    cause: str = ""
 
 
 class Lessons:
-    def __init__(self, scene: Scene, progress: Progress, compiled: CompiledCode) -> None:
+    def __init__(self, scene: Scene, progress: Progress) -> None:
         self.is_studying = False
-        self.known: dict[str, str] = {}  # a kind of tensor, by line and argument; and what has been studied
-        self._compiled = compiled
+        self.known: dict[str, Lesson] = {}  # by the place of a tag
+        self.eager = contextlib.ExitStack()  # closing it lets compiled code run again
         self._scene = scene
         self._progress = progress
-        self._subjects: set[str] = set()  # of the study: training, and loaders
+        self._studied: set[str] = set()  # training, and loaders
+        self._subjects: set[str] = set()  # those of the running study
         self._backwards: list[int] = []  # for each of the study's, the updates before it
-        self.eager = contextlib.ExitStack()  # closing it lets compiled code run again
+        self._expression = ""  # the latest
+        self._latest: dict[str, Lesson] = {}  # its lessons. Of its several calls, the last makes its value
+
+    # Studies
 
     def begin_batch(self, origin: Pass, is_piece: bool) -> None:
         """End a study that has seen a whole turn, and begin one if this batch is of a new kind."""
         if self._backwards or _TRAINING not in self._subjects:
             self._finish()
         may_train = torch.is_grad_enabled() and self._progress.has_optimizer
-        subjects = {f"loader {origin.source.number}", *[_TRAINING] * may_train} - self.known.keys()
+        subjects = {f"loader {origin.source.number}", *[_TRAINING] * may_train} - self._studied
         self._subjects |= subjects if is_piece else set()
         self._switch(is_piece and bool(subjects))
 
@@ -58,13 +78,8 @@ class Lessons:
             self._subjects.clear()
         self._switch(self.is_studying and bool(self._subjects))
 
-    def _finish(self) -> None:
-        self.known |= dict.fromkeys(self._subjects, "studied")
-        self._subjects, self._backwards = set(), []
-
     def end_backward(self) -> None:
         """Take note of a backward pass. A study ends even if no other batch comes, as with stored ones."""
-        self._compiled.targets = None
         if self.is_studying:
             self._backwards.append(self._progress.updates)
             if len(self._backwards) >= _MAX_BACKWARDS or self._backwards[-1] >= self._backwards[0] + 2:
@@ -74,75 +89,23 @@ class Lessons:
     def stop(self) -> None:
         self._switch(False)
 
-    def state_dict(self) -> dict[str, str]:
-        return self.known | dict.fromkeys(self._subjects if self._backwards else (), "studied")
+    def state_dict(self) -> dict[str, Any]:
+        self._keep_latest()
+        studied = self._studied | (self._subjects if self._backwards else set())
+        return {"studied": sorted(studied), "places": {key: list(own) for key, own in self.known.items()}}
 
-    def load_state_dict(self, known: dict[str, str]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._switch(False)
-        self.known, self._subjects = dict(known), set()
+        self._studied, self._subjects = set(state["studied"]), set()
+        self.known = {place: Lesson(*fields) for place, fields in state["places"].items()}
+        self._scene.sharer.has_compiled_code |= bool(self.known)
 
-    def look_up(self, tensor: torch.Tensor, call: str, argument: int = 0) -> Mark | None:
-        """Do as `mark_of`, for a call whose line has not been looked for, since it is seldom needed."""
-        mark = self._scene.marks.get(tensor)
-        is_settled = not self.is_studying and mark not in (None, Common.FRESH)
-        if is_settled or isinstance(tensor, torch.nn.Parameter) or (site := calling_site()) is None:
-            return mark
-        self._scene.site = site
-        return self.mark_of(tensor, call, argument)
-
-    def mark_of(self, tensor: torch.Tensor, call: str, argument: int = 0) -> Mark | None:
-        """Return the mark of an argument of the running call, which a lesson may have to supply."""
-        scene = self._scene
-        mark = scene.marks.get(tensor)
-        if mark is Common.FRESH and tensor.grad_fn is not None:  # a custom function has filled it
-            mark = None
-        if (not self.is_studying and (mark is not None or not scene.current.batches)) or isinstance(
-            tensor, torch.nn.Parameter
-        ):
-            return mark
-        has_graph = modes.base_of(tensor).grad_fn is not None
-        key = f"{scene.site.name} {call} {argument}{' with a graph' * has_graph}"
-        if self.is_studying and (mark is not None or not has_graph):
-            self._learn(key, _lesson_from(mark, tensor, may_wait=not self._backwards))
-            return mark
-        if tensor.requires_grad and not has_graph:
-            return None
-        lesson = self.known.get(key, "")
-        if (mark := self._recall(lesson, tensor, has_graph)) is not None:
-            scene.marks.set(tensor, mark)
-        return mark
-
-    def _learn(self, key: str, lesson: str | None) -> None:
-        """Keep a lesson. What was computed from parameters in sight will have its mark, and so gives way."""
-        before = self.known.get(key, lesson)
-        if lesson is not None and (lesson != "common" or key not in self.known):
-            self.known[key] = lesson if before in (lesson, "common") else _CONFLICT
-
-    def _recall(self, lesson: str, tensor: torch.Tensor, has_graph: bool) -> Mark | None:
-        scene, (kind, _, axis) = self._scene, lesson.partition(" along ")
-        if kind == "rows" and tensor.ndim:
-            return Rows(
-                scene.current, int(axis) if axis and int(axis) < tensor.ndim else None, is_learned=True
-            )
-        is_sized = tensor.shape[:1] == (scene.current.size,) and scene.current.is_piece and is_plain(tensor)
-        is_untaught = lesson == _CONFLICT or not (lesson or scene.depth)  # as what `vmap` has made
-        if is_untaught and has_graph and is_sized:
-            return Rows(scene.current, 0, is_learned=True)
-        if lesson == "common" or tensor.numel() != 1 or not (has_graph or kind in _KINDS):
-            return None
-        leaf = Leaf(
-            _KINDS.get(kind, Kind.MEAN), tensor.detach().clone(), scene.current, scene.site, has_graph
-        )
-        leaf.count, leaf.items, leaf.is_learned = float(scene.current.size or 1), REGULAR, True
-        targets = self._compiled.targets
-        leaf.is_hidden = kind not in _KINDS or ("target" in kind and targets is None and has_graph)
-        if kind == "mean over targets" and targets is not None:
-            leaf.count, leaf.items = targets[0].clone(), None
-        elif kind == "mean if no target is ignored" and targets is not None:
-            leaf.conditions = [targets[0] == targets[1]]
-        return scene.born(leaf)
+    def _finish(self) -> None:
+        self._studied |= self._subjects
+        self._subjects, self._backwards = set(), []
 
     def _switch(self, is_studying: bool) -> None:
+        self._keep_latest()
         if is_studying and not self.is_studying and "torch._dynamo" in sys.modules:
             stance: Any = torch.compiler.set_stance("force_eager")
             self.eager.push(stance)
@@ -150,32 +113,100 @@ class Lessons:
             self.eager.close()
         self.is_studying = is_studying
 
+    # Learning
 
-_KINDS = {"sum": Kind.SUM} | dict.fromkeys(
-    ("mean", "mean over targets", "mean if no target is ignored"), Kind.MEAN
-)
+    def learn(self, result: object) -> None:
+        """Learn from the result of a call in a study, if the call would otherwise have been compiled."""
+        if not (outputs := tensors_in(result)) or (expression := sites.expression_to_compile()) is None:
+            return
+        if expression != self._expression:
+            self._keep_latest()
+        self._expression, self._scene.sharer.has_compiled_code = expression, True
+        for output in outputs:
+            lesson = _lesson_from(self._scene.marks.get(output), expression, may_wait=not self._backwards)
+            self._latest[tags.place_of(expression, output)] = lesson
+
+    def _keep_latest(self) -> None:
+        for place, lesson in self._latest.items():
+            before = self.known.get(place, lesson)
+            if before.kind != lesson.kind:
+                lesson = next((own for own in (before, lesson) if own.kind == MIXED), Lesson(UNCLEAR))
+            self.known[place] = lesson if before.axis == lesson.axis else lesson._replace(axis=None)
+        self._latest = {}
+
+    # Recalling
+
+    def recall(self, tensor: torch.Tensor, tag: Tag) -> Mark | None:
+        """Return the mark of a tensor that compiled code has returned."""
+        scene, origin, lesson = self._scene, tag.stamp.origin, self.known.get(tag.place, Lesson(UNCLEAR))
+        if not origin.batches:
+            return None
+        if lesson.kind == UNCLEAR and tensor.ndim:
+            lesson = _guess_from_shape(tensor.shape, origin.size)
+        if lesson.kind == COMMON:
+            return Common.SEEN if tensor.requires_grad else None
+        if lesson.kind == ROWS:
+            return _rows_from(lesson, tensor.shape, origin, tag.place)
+        if lesson.kind == TOTAL:  # fillers may have gone into it unseen
+            origin = origin._replace(has_real=True, has_filler=scene.has_had_filler, is_joined=True)
+        if lesson.kind in (MIXED, TOTAL):
+            return scene.born(Mixed(lesson.cause, origin, lesson.is_flag, lesson.kind == TOTAL, True))
+        is_known = all(place in self.known for place, _ in tag.sources)  # or it has taken a new branch
+        return scene.born(self._leaf_for(lesson.kind if is_known else UNCLEAR, tensor, tag))
+
+    def _leaf_for(self, kind: str, tensor: torch.Tensor, tag: Tag) -> Leaf:
+        site, origin, has_graph = sites.site_of(tag.place), tag.stamp.origin, tensor.requires_grad
+        leaf = Leaf(Kind.SUM if kind == SUM else Kind.MEAN, tensor.detach().clone(), origin, site, has_graph)
+        leaf.count, leaf.items, leaf.is_learned = float(origin.size or 1), REGULAR, True
+        targets = [own for own in tag.sources.values() if own is not None]
+        is_one_entropy = len(targets) == len(tag.sources) == 1
+        if (kind == MEAN_OVER_TARGETS and targets) or (kind == UNCLEAR and is_one_entropy):
+            leaf.count, leaf.items = targets[0][0].clone(), None
+        elif kind == MEAN_OF_ALL_TARGETS:
+            leaf.conditions = [ignores_none.clone() for _, ignores_none in targets]
+        lacks_targets = kind in (MEAN_OVER_TARGETS, MEAN_OF_ALL_TARGETS) and not targets
+        leaf.is_hidden = kind == FORMULA or lacks_targets or (kind == UNCLEAR and has_graph)
+        return leaf
 
 
-def _lesson_from(mark: Mark | None, tensor: torch.Tensor, may_wait: bool) -> str | None:
-    if mark is None:
-        return "unmarked"
-    if isinstance(mark, Rows) and tensor.ndim:
-        return "rows" if mark.axis is None else f"rows along {mark.axis}"
-    if mark is Common.SEEN or mark is Common.GATHERED:
-        return "common"
-    if not isinstance(mark, Term) or tensor.numel() != 1 or mark.is_global:
-        return None
+def _lesson_from(mark: Mark | None, expression: str, may_wait: bool) -> Lesson:
+    if not follows_share(mark):
+        return Lesson(COMMON)
+    if isinstance(mark, Mixed):
+        return Lesson(TOTAL if mark.is_additive else MIXED, is_flag=mark.is_flag, cause=mark.cause)
+    site = sites.site_of(expression)
+    if isinstance(mark, Rows) and mark.certain_factors:
+        return Lesson(
+            MIXED, cause=f"{site} applies a count to rows that leave compiled code before their sum"
+        )
+    if isinstance(mark, Rows):
+        return Lesson(ROWS, mark.axis, mark.inner > 1, mark.is_selected, mark.is_partial, bool(mark.order))
+    assert isinstance(mark, Term)
     form = forms.form_of(mark)
-    if (
-        not form.is_exact
-        or len({leaf.items for leaf in form.full}) > 1
-        or (form.full and form.kind is Kind.SUM)
-    ):
-        return "a formula"
+    if mark.is_additive and not (form.is_exact or mark.has_graph):
+        return Lesson(TOTAL, cause=f"{site} keeps a statistic of one worker's share for later batches")
+    has_mixed_targets = len({leaf.items for leaf in form.full}) > 1 or (form.full and form.kind is Kind.SUM)
+    if not form.is_exact or has_mixed_targets:
+        return Lesson(FORMULA)
     if form.kind is not Kind.MEAN:
-        return "sum" if form.kind is Kind.SUM else "common"
+        return Lesson(SUM if form.kind is Kind.SUM else COMMON)
     if form.entropy is not None:
-        return "mean over targets"
+        return Lesson(MEAN_OVER_TARGETS)
     if form.items not in (REGULAR, BY_NUMBER) or (may_wait and not all(form.conditions)):
-        return "a formula"
-    return "mean if no target is ignored" if form.full else "mean"
+        return Lesson(FORMULA)
+    return Lesson(MEAN_OF_ALL_TARGETS if form.full else MEAN)
+
+
+def _guess_from_shape(shape: torch.Size, size: int) -> Lesson:
+    """Judge a tensor from an expression that no study has seen. It is rows if an axis fits the share."""
+    if size and shape[0] % size == 0:
+        return Lesson(ROWS, 0, is_merged=True)
+    return Lesson(ROWS if size in shape else UNCLEAR)
+
+
+def _rows_from(lesson: Lesson, shape: torch.Size, origin: Origin, place: str) -> Rows:
+    inner = 1
+    if lesson.axis is not None and lesson.is_merged:
+        inner = max(shape[lesson.axis] // (origin.size or 1), 1)
+    order = place if lesson.is_permuted else None
+    return Rows(origin, lesson.axis, inner, True, lesson.is_selected, lesson.is_partial, False, order)

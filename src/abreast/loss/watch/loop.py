@@ -14,6 +14,7 @@ from abreast._torch import modes
 from abreast._util import shards
 from abreast._util.nested import children, leaves, tensors_inside
 from abreast._util.progress import Progress
+from abreast.data.sharer import Sharer
 from abreast.layers.call_watcher import WatchedCall
 from abreast.loss.batches import NO_BATCH, Origin, YieldedBatch
 from abreast.loss.watch import axes, rules, sums
@@ -23,6 +24,7 @@ from abreast.loss.watch.marks import Common, Mark, Mixed, Rows
 from abreast.loss.watch.modules import Modules
 from abreast.loss.watch.scene import Scene
 from abreast.loss.watch.sites import NOWHERE, calling_site
+from abreast.loss.watch.tags import Stamp
 from abreast.loss.watch.terms import Kind, Leaf, Term
 
 T = TypeVar("T")
@@ -65,12 +67,13 @@ class Pause:
 class LoopWatch:
     """Follows what a script computes from its batches, from the first of them until `release`."""
 
-    def __init__(self, progress: Progress, script: Script) -> None:
-        self.scene = scene = Scene(progress)
+    def __init__(self, progress: Progress, script: Script, sharer: Sharer) -> None:
+        self.scene = scene = Scene(progress, sharer)
         self.has_run_per_worker = False
         self._mode = Mode()
-        self.lessons = Lessons(scene, progress, self._mode)
-        self._modules = Modules(scene, self.lessons, self._mode)
+        self.lessons = Lessons(scene, progress)
+        scene.marks.recall = self.lessons.recall
+        self._modules = Modules(scene, self._mode)
         self._calls = Calls(self._mode, scene, self.lessons, self._modules, script)
         self._axes: dict[
             tuple[int, int], int | None
@@ -88,6 +91,11 @@ class LoopWatch:
         """The batches that the running forward is on."""
         origins = self._modules.origins
         return origins[-1] if origins and origins[-1].batches else self.scene.current
+
+    @property
+    def has_run_compiled_code(self) -> bool:
+        """Whether any has run on the current batches. Its forward may not have been reported."""
+        return self._mode.stamp.was_used
 
     @property
     def is_on_a_batch(self) -> bool:
@@ -131,17 +139,18 @@ class LoopWatch:
         self.lessons.stop()
         self._modules.release()
         self.scene.marks.clear()
+        self.scene.marks.recall = lambda *_: None
 
-    def mark_of(self, value: object, call: str) -> Mark | None:
+    def mark_of(self, value: object) -> Mark | None:
         """Return the mark of what the script has given to one of the run's calls. It must be paused."""
         if not isinstance(value, torch.Tensor):
             return self.scene.mark_read_as(value)
-        return self.lessons.look_up(value, call)
+        return self.scene.mark_of(value)
 
     def term_of(self, loss: torch.Tensor) -> Term | Mixed:
         """Return what a loss is. One that is a leaf is left without its hook, which it seldom needs."""
         # Autograd refuses a sharded loss, with a better reason than that it was not seen.
-        scene, mark = self.scene, None if shards.is_sharded(loss) else self.mark_of(loss, "backward")
+        scene, mark = self.scene, None if shards.is_sharded(loss) else self.mark_of(loss)
         if isinstance(mark, Leaf) and mark.has_graph and not (mark.is_global or mark.is_own):
             return mark
         if isinstance(mark, Rows):
@@ -156,10 +165,17 @@ class LoopWatch:
 
     # Batches
 
+    def set_current(self, current: Origin) -> None:
+        """Take note of the batches that the loop may now be working on."""
+        self.scene.current = current
+        self._mode.stamp = Stamp(current)
+
     def add_batch(self, batch: YieldedBatch, data: object, current: Origin) -> None:
         """Mark a batch's tensors. `current` is all the batches that the loop may now be working on."""
         scene = self.scene
-        scene.current, scene.has_left_torch, scene.saw_other_data = current, False, False
+        self.set_current(current)
+        scene.has_left_torch = scene.saw_other_data = False
+        scene.has_had_filler |= batch.info.is_filler
         scene.has_gathered_by_hand = scene.is_resting = False
         if data is None or not self.is_enabled:
             return
@@ -183,7 +199,7 @@ class LoopWatch:
                 scene.marks.set(
                     part, Rows(origin, axis, is_selected=(source.number, place) in self._irregular)
                 )
-            elif not part.is_floating_point():  # a count, such as of the batch's tokens
+            elif not (part.is_floating_point() or source.is_given):  # a count, such as of the batch's tokens
                 scene.marks.set(
                     part, scene.born(Leaf(Kind.SUM, part.clone(), origin, NOWHERE, has_graph=False))
                 )
@@ -204,7 +220,7 @@ class LoopWatch:
         else:
             inner = list(tensors_inside(part))
             batch.has_objects = scene.counts.has_lists = True
-            if type(part) is int and not is_stacked:
+            if type(part) is int and not (is_stacked or source.is_given):
                 scene.counts.note_sample(NOWHERE._replace(line=place), part)
         for item in inner:
             place = self._mark_part(batch, origin, item, place)
@@ -225,7 +241,7 @@ class LoopWatch:
         try:
             inputs = tensors_inside((args, kwargs) if kwargs else args) if self.is_enabled else []
             marks = [scene.marks.get(tensor) for tensor in inputs]
-            if may_watch and (self.lessons.is_studying or not any(isinstance(mark, Rows) for mark in marks)):
+            if may_watch and not any(isinstance(mark, Rows) for mark in marks):
                 marks = self._assume_rows(inputs)
             origin = NO_BATCH
             for mark in marks:
@@ -240,7 +256,7 @@ class LoopWatch:
     def _assume_rows(self, inputs: list[torch.Tensor]) -> list[Mark | None]:
         """Mark a model's inputs if none is known: as the current batch, or as data of no loader."""
         scene, current = self.scene, self.scene.current
-        marks = [self.mark_of(tensor, f"input {number} of forward") for number, tensor in enumerate(inputs)]
+        marks = list(map(scene.mark_of, inputs))
         if any(isinstance(mark, (Rows, Mixed)) or mark is Common.GATHERED for mark in marks):
             return marks
         for number, tensor in enumerate(inputs):

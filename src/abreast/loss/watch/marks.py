@@ -3,7 +3,7 @@
 import enum
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +11,9 @@ import torch
 
 from abreast import _torch
 from abreast.loss.batches import Origin
-from abreast.loss.watch import terms
+from abreast.loss.watch import tags, terms
 from abreast.loss.watch.sites import Site
+from abreast.loss.watch.tags import Tag
 from abreast.loss.watch.terms import Evidence, Formula, Layout, Number, Slot, Term
 
 _MAX_VIEWS = 1024  # of one storage, of which ready-made batches may all be views
@@ -102,8 +103,12 @@ class Marks:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
+        self.recall: Callable[[torch.Tensor, Tag], Mark | None] = lambda *_: None  # as `Lessons.recall`
 
     def get(self, tensor: torch.Tensor) -> Mark | None:
+        tag = tags.take_tag(tensor) if tags.ATTRIBUTE in tensor.__dict__ else None
+        if tag is not None and (mark := self.recall(tensor, tag)) is not None:
+            self.set(tensor, mark)
         if not is_plain(tensor) or (entry := self._entries.get(id(tensor.untyped_storage()))) is None:
             return None
         whole = entry.whole
@@ -131,6 +136,7 @@ class Marks:
         if not is_plain(tensor):
             return
         storage = tensor.untyped_storage()
+        tensor.__dict__.pop(tags.ATTRIBUTE, None)
         if (entry := self._entries.get(key := id(storage))) is None:
             forget = functools.partial(_forget, self._entries, key)
             entry = self._entries[key] = _Entry(weakref.ref(storage, forget))

@@ -18,10 +18,9 @@ from abreast._util.nested import tensors_inside
 from abreast.layers.call_watcher import WatchedCall, is_watched
 from abreast.loss.batches import NO_BATCH, Origin
 from abreast.loss.watch import sites
-from abreast.loss.watch.lessons import Lessons
 from abreast.loss.watch.marks import Common, Mark, Rows, follows_share
 from abreast.loss.watch.scene import Scene
-from abreast.loss.watch.switches import Switches, state_of
+from abreast.loss.watch.switches import Switches, has_hooks_of_the_script, state_of
 
 _RETRIAL = 1000  # calls after which a module is watched once more, since it may have changed its ways
 _SEARCH = 16  # watched calls of torch, from one search for a module around them to the next
@@ -45,10 +44,9 @@ class _Verdict:
 class Modules:
     """Tries and trusts modules: the prepared ones, and any other that is found at work on a share."""
 
-    def __init__(self, scene: Scene, lessons: Lessons, mode: TorchFunctionMode) -> None:
+    def __init__(self, scene: Scene, mode: TorchFunctionMode) -> None:
         self.origins: list[Origin] = []  # of the inputs of the modules that are running
         self._scene = scene
-        self._lessons = lessons
         self._mode = mode
         self._verdicts: weakref.WeakKeyDictionary[WatchedCall, dict[Hashable, _Verdict]] = (
             weakref.WeakKeyDictionary()
@@ -62,8 +60,7 @@ class Modules:
         if not modes.switch_off(self._mode):
             return watched.run(args, kwargs)
         try:
-            inputs, call = tensors_inside((args, kwargs)), type(watched.module).__name__
-            marks = [self._lessons.look_up(tensor, call, number) for number, tensor in enumerate(inputs)]
+            marks = [self._scene.marks.get(tensor) for tensor in tensors_inside((args, kwargs))]
             origin = functools.reduce(
                 Origin.merged, (m.origin for m in marks if isinstance(m, Rows)), NO_BATCH
             )
@@ -81,6 +78,21 @@ class Modules:
         may_watch: bool,
     ) -> Any:
         """Run a call whose inputs have these marks. The mode must be off."""
+        scene = self._scene
+        if not (scene.sharer.is_used and may_watch) or scene.depth:
+            return self._run(watched, args, kwargs, marks, origin, may_watch)
+        with scene.sharer.around_forward(origin.is_given):
+            return self._run(watched, args, kwargs, marks, origin, may_watch)
+
+    def _run(
+        self,
+        watched: WatchedCall,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        marks: Sequence[Mark | None],
+        origin: Origin,
+        may_watch: bool,
+    ) -> Any:
         rows = [mark for mark in marks if isinstance(mark, Rows)]
         kind = self._kind_of_call(watched, args, kwargs, marks, rows, origin)
         verdicts = self._verdicts.setdefault(watched, {})
@@ -165,7 +177,6 @@ class Modules:
         outer, scene.made = scene.made, []
         noticed = (list(counts.reads), dict(counts.choices), counts.has_lists, counts.has_read_a_result)
         steering = (scene.steered_at, scene.has_left_torch)
-        lessons = dict(self._lessons.known) if self._lessons.is_studying else self._lessons.known
         state = state_of(scene, watched.module)
         try:
             output = self._watch(watched, args, kwargs)
@@ -174,7 +185,9 @@ class Modules:
             scene.made = outer
         if outer is not None:
             outer += lasting
-        outputs = None if lasting else _outputs_of(scene, output, like)
+        outputs = (
+            None if lasting or has_hooks_of_the_script(watched.module) else _outputs_of(scene, output, like)
+        )
         verdicts = self._verdicts[watched]
         if outputs is not None and state != state_of(scene, watched.module):
             outputs = None
@@ -184,7 +197,6 @@ class Modules:
         if outputs is not None:  # later calls will not show any of this
             counts.reads, counts.choices, counts.has_lists, counts.has_read_a_result = noticed
             scene.steered_at, scene.has_left_torch = steering
-            self._lessons.known = lessons
             for own in inner:
                 own.remove()
         return output

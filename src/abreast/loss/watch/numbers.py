@@ -247,10 +247,11 @@ def _made_from(value: float, count: float, divides: bool) -> tuple[Evidence, int
 
 
 def _as_factor(value: float, reads: list[Read], unused: list[float]) -> tuple[Evidence, int]:
-    """Judge a factor, which may be a count or one over a count."""
+    """Judge a factor, which may be a count, one over a count, or half of that, as in a squared error."""
     if isinstance(value, int) and any(value == read.value for read in reads if not read.is_used):
         return Evidence.DOUBTFUL, 1
-    is_inverse = any(_is_close(1 / value, count) for count in (*unused, *(read.value for read in reads)))
+    is_inverse = any(_is_close(1 / value, read.value) for read in reads)
+    is_inverse |= any(_is_close(1 / value, count * times) for count in unused for times in (1, 2))
     return (Evidence.DOUBTFUL, -1) if is_inverse else (Evidence.NONE, 0)
 
 

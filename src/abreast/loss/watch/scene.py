@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from abreast._torch import modes
 from abreast._util.progress import Progress
+from abreast.data.sharer import Sharer
 from abreast.loss.batches import NO_BATCH, Origin
 from abreast.loss.watch import forms, sites
-from abreast.loss.watch.marks import Mark, Marks, Mixed
+from abreast.loss.watch.marks import Common, Mark, Marks, Mixed, Rows, is_plain
 from abreast.loss.watch.numbers import Counts
 from abreast.loss.watch.sites import NOWHERE, Site
-from abreast.loss.watch.terms import Term
+from abreast.loss.watch.terms import REGULAR, Kind, Leaf, Term
 
 T = TypeVar("T", bound=Term | Mixed)
 
@@ -22,10 +24,12 @@ _ALWAYS = Mixed("", NO_BATCH, is_learned=True)
 
 
 class Scene:
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, sharer: Sharer) -> None:
+        self.sharer = sharer
         self.marks = Marks()
         self.counts = Counts()
         self.current = NO_BATCH  # the batches that the loop may be working on, for tensors without a mark
+        self.has_had_filler = False
         self.num_batches = 0
         self.per_worker = 0  # the `per_worker()` blocks that the script is in
         self.pauses = 0  # the run's own calls that it is in
@@ -49,7 +53,28 @@ class Scene:
     @property
     def may_have_made_rows(self) -> bool:
         """Whether the script could make tensors of the current batch from Python's objects, unseen."""
-        return self.has_left_torch or any(batch.has_objects for batch in self.current.batches)
+        return self.has_left_torch or any(own.has_objects or own.taken for own in self.current.batches)
+
+    def mark_of(self, tensor: torch.Tensor) -> Mark | None:
+        """Return a tensor's mark. One with a graph and none was made out of sight, as by a custom kernel."""
+        mark, current = self.marks.get(tensor), self.current
+        if mark not in (None, Common.FRESH) or not current.batches or modes.base_of(tensor).grad_fn is None:
+            return mark
+        if tensor.shape[:1] == (current.size,) and current.is_piece and not self.depth and is_plain(tensor):
+            mark = Rows(current, 0, is_learned=True)
+        elif tensor.numel() == 1:
+            mark = Leaf(Kind.MEAN, tensor.detach().clone(), current, sites.calling_site() or NOWHERE, True)
+            mark.count, mark.items, mark.is_learned, mark.is_hidden = (
+                float(current.size or 1),
+                REGULAR,
+                True,
+                True,
+            )
+            self.born(mark)
+        else:
+            return None
+        self.marks.set(tensor, mark)
+        return mark
 
     def may_mix(self, origin: Origin) -> bool:
         """Say whether samples may meet here, because no others belong with them or the script has said so."""

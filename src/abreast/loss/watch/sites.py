@@ -1,11 +1,15 @@
 """The lines of the script from which torch is called."""
 
 import enum
+import functools
+import itertools
 import os
 import sys
 import sysconfig
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+from abreast._torch import tracing
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
@@ -49,6 +53,31 @@ def calling_site() -> Site | None:
     return NOWHERE
 
 
+def expression_to_compile() -> str | None:
+    """Name the script's running expression, if it lies in code that is compiled outside a study."""
+    expression = None
+    for frame in running_frames():
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            return expression or "torch"
+        if (
+            expression is None
+            and (_owners.get(frame.f_code.co_filename) or _find_owner(frame)) is _Owner.SCRIPT
+        ):
+            expression = _expression_at(frame.f_code, frame.f_lasti)
+    return None
+
+
+def site_of(expression: str) -> Site:
+    """Return the line of an expression that `expression_to_compile` has named."""
+    file, *numbers = expression.rsplit(":", 3)
+    return Site(file, int(numbers[0])) if numbers else NOWHERE
+
+
+@functools.lru_cache(maxsize=4096)
+def _expression_at(code: CodeType, offset: int) -> str:
+    return tracing.name_expression(code, next(itertools.islice(code.co_positions(), offset // 2, None)))
+
+
 def is_called_by_torch() -> bool:
     """Say whether the nearest code outside this library is torch's own."""
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
@@ -82,7 +111,7 @@ def _find_owner(frame: FrameType) -> _Owner:
     owner = _Owner.SCRIPT
     if module.startswith(("torch._inductor.", "torch._functorch._aot_autograd.")):
         owner = _Owner.COMPILER
-    elif module.partition(".")[0] in ("torch", "abreast", "contextlib"):
+    elif module.partition(".")[0] in tracing.PLUMBING:
         owner = _Owner.PLUMBING
     _owners[frame.f_code.co_filename] = owner
     return owner

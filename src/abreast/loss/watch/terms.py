@@ -147,6 +147,7 @@ class Leaf(Term):
     is_flat_when_empty = False  # whether a count of 0 gives a gradient of 0, and not of NaN
     is_declared = False  # whether it is one of torch's losses with reduction="sum"
     zeroed: Term | None = None  # what was multiplied by 0 to give it, as to keep a graph alive
+    is_blank = False  # of a shared one: whether it was made just now, for the script to fill or add to
     may_be_count = False  # of a shared one: whether it may have been made from the share's size, unseen
     is_hidden = False  # whether nobody has seen how it was computed
     conditions: Sequence[torch.Tensor] = ()  # without which the leaf is not what it is taken for
