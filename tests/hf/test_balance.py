@@ -75,10 +75,10 @@ def test_batch_rebalance(script, workers, run_options, tmp_path):
 @slow
 @needs_rebalance
 def test_batch_rebalance_resumes_on_other_workers(tmp_path):
-    settings = {"train_sampling_strategy": "batch_rebalance", "save_strategy": "steps", "save_steps": 5}
+    settings = {"train_sampling_strategy": "batch_rebalance", "save_strategy": "steps", "save_steps": 6}
     script = functools.partial(bert, 0.2)
     expected, *_ = call(3, functools.partial(train, script, tmp_path, **settings))
-    resumed = call(2, functools.partial(train, script, tmp_path, str(tmp_path / "checkpoint-5"), **settings))
+    resumed = call(2, functools.partial(train, script, tmp_path, str(tmp_path / "checkpoint-6"), **settings))
     assert_continued(resumed, expected)
 
 
