@@ -88,6 +88,9 @@ bench-all: .venv/.developing
 	$(BIN)/python benchmarks/sequence.py --memory
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/chunks.py
 	$(BIN)/python benchmarks/chunks.py --memory
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/balance.py texts
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/balance.py slow
+	$(BIN)/python benchmarks/balance.py plan
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/sharded.py
 	$(BIN)/python benchmarks/sharded.py --memory
 	$(BIN)/python benchmarks/checkpoint.py

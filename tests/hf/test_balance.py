@@ -104,7 +104,7 @@ def with_a_mean_added():
     class Regularized(base):
         def compute_loss(self, model, inputs, **given):
             loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **given)
-            return loss + 0.01 * outputs.logits.logsumexp(-1).mean()
+            return loss + 0.01 * self.state.global_step * outputs.logits.logsumexp(-1).mean()
 
     return Regularized, arguments, options
 

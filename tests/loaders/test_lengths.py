@@ -226,3 +226,41 @@ def test_lengths_that_differ_by_worker_are_refused(is_function):
     lengths = (lambda row: len(row) + extra) if is_function else [length + extra for length in LENGTHS]
     with pytest.raises(abreast.AbreastError, match="length"), abreast.Run(timeout=30) as run:
         list(run.prepare_loader(loader_of(ROWS), lengths=lengths))
+
+
+@on(1, 3)
+def test_a_loss_of_several_terms_under_a_budget_is_refused_and_cured():
+    def attempt(run, is_weighed):
+        model, is_plain = Model(), isinstance(run, Plain)
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.3))
+        loader = loader_of(ROWS) if is_plain else run.prepare_loader(loader_of(ROWS), lengths=LENGTHS)
+        for step in ([batch] for batch in loader) if is_plain else loader.steps(max_tokens=30):
+            for tokens in step:
+                is_target = tokens[:, 1:] != 0
+                loss = loss_of(model, tokens) + model(tokens[:, :-1]).logsumexp(-1)[is_target].square().mean()
+                run.backward(loss, **{"weight": is_target.sum()} if is_weighed else {})
+            optimizer.step()
+            optimizer.zero_grad()
+        return snapshot(model)
+
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="under max_tokens"):
+        attempt(run, is_weighed=False)
+    expected = attempt(Plain(), is_weighed=False)
+    with abreast.Run() as run:
+        assert_close(attempt(run, is_weighed=True), expected)
+
+
+@on(3)
+def test_paired_loaders_need_the_same_lengths():
+    def attempt(run, lengths):
+        model = run.prepare(Model())
+        inputs = run.prepare_loader(loader_of(torch.arange(24)[:, None]), lengths=[5] * 24)
+        targets = run.prepare_loader(loader_of(torch.arange(24)[:, None]), lengths=lengths)
+        for x, y in zip(inputs, targets, strict=True):
+            run.backward(F.cross_entropy(model(x)[:, 0], y[:, 0]))
+            assert torch.equal(x, y)
+
+    with abreast.Run() as run:
+        attempt(run, [5] * 24)
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="the same lengths="):
+        attempt(run, None)

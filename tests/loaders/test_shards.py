@@ -174,3 +174,32 @@ def test_each_worker_reads_its_part_and_drop_last_holds():
 def test_what_cannot_be_read_in_shards_is_refused(data, options, message):
     with abreast.Run() as run, pytest.raises(ValueError, match=message):
         run.prepare_loader(loader_of(data), split="shards", **options)
+
+
+@on(1)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stream: stream.skip(3), "skip would"),
+        (lambda stream: stream.take(9).map(dict), "take would"),
+        (lambda stream: stream.map(lambda row, _: row, with_indices=True), "with_indices"),
+        (lambda stream: datasets.interleave_datasets([stream, stream]), "interleave"),
+        (lambda stream: stream.repeat(None), "for ever"),
+    ],
+)
+def test_a_step_that_goes_across_shards_is_refused(change, message):
+    with abreast.Run() as run, pytest.raises(ValueError, match=message):
+        run.prepare_loader(DataLoader(change(hugging_face()), 4), split="shards")
+
+
+@on(3)
+@pytest.mark.parametrize(
+    "stream",
+    [
+        lambda rank: hugging_face().shuffle(buffer_size=2, max_buffer_input_shards=1),
+        lambda rank: Sharded(Shard, SIZES[rank:] + SIZES[:rank]),
+    ],
+)
+def test_shards_that_differ_by_worker_are_refused(stream):
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="order of the shards"):
+        run.prepare_loader(DataLoader(stream(run.rank), 4), split="shards")

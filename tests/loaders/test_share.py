@@ -216,3 +216,83 @@ def test_a_run_whose_workers_all_compute_the_same_says_so_once(data):
             run.backward(model(x.to(run.device)).square().mean())
             optimizer.step()
     assert said.getvalue().count("run.share") == (data == "same" and rank() == 0)
+
+
+X, Y = torch.randn(2, 50, 5, generator=seeded(2), dtype=torch.float64)
+ROWS_BY = {
+    "numpy indices": lambda share, rows: (X[i := share(np.array(rows))], Y[i]),
+    "a range": lambda share, rows: (X[i := share(rows)], Y[i]),
+    "arrays": lambda share, rows: map(torch.from_numpy, share((X.numpy()[rows], Y.numpy()[rows]))),
+}
+
+
+@on(3)
+@pytest.mark.parametrize("way", ROWS_BY)
+def test_rows_that_come_by_way_of_numpy_are_followed(way):
+    def train(run, share, weigh):
+        model, total = mlp(), 0
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for rows in (range(7), range(7, 13), range(13, 15)):
+            x, y = (own.to(run.device) for own in ROWS_BY[way](share, rows))
+            run.backward(weigh((model(x) - y[:, :2]).square(), y[:, 3:].abs()))
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            for rows in (range(7), range(7, 8)):
+                total = total + list(ROWS_BY[way](share, rows))[1].sum()
+        return snapshot(model), total
+
+    def weighted(errors, weights):
+        return (errors * (weights / weights.sum())).sum()
+
+    expected, whole = train(PlainRun(), lambda batch: batch, weighted)
+    with abreast.Run() as run:
+        weights, total = train(run, run.share, weighted)
+        assert_close(weights, expected)
+        assert float(run.sum(total)) == pytest.approx(float(whole), abs=1e-9)
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="statistic of the batch"):
+        train(run, run.share, lambda errors, weights: (errors * (weights - weights.mean()).exp()).mean())
+
+
+@on(3)
+def test_two_batches_are_drawn_in_a_row_and_rows_of_several_turns_are_gathered():
+    model, rows = mlp(), []
+    with abreast.Run() as run:
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        torch.manual_seed(0)
+        first, second = run.share(torch.randint(50, (7,))), run.share(torch.randint(50, (5,)))
+        run.backward(model(X[first].to(run.device)).mean() + model(X[second].to(run.device)).mean())
+        for start, end in ((0, 7), (7, 14), (14, 16)):
+            rows.append(run.share(torch.arange(start, end)))
+            run.backward(model(X[rows[-1]].to(run.device)).mean())
+            optimizer.step()
+        assert run.gather(torch.cat(rows)).tolist() == list(range(16))
+
+
+def test_a_resumed_run_skips_the_draws_of_an_evaluation_after_the_fetch(tmp_path):
+    def attempt(folder=None, stop=None):
+        model = mlp()
+        with abreast.Run() as run:
+            model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+            torch.manual_seed(1)
+            if folder is not None:
+                run.load(folder, missing_ok=True)
+
+            def fetch():
+                return X[run.share(torch.randint(50, (7,)))].to(run.device)
+
+            x = fetch()
+            while run.step < 4:
+                loss, x = model(x).square().mean(), fetch()
+                run.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+                with torch.no_grad():
+                    run.mean(model(fetch()).mean())
+                if run.step == stop:
+                    return run.save(folder)
+            return snapshot(model)
+
+    expected, *_ = call(1, attempt)
+    call(3, attempt, tmp_path, 2)
+    assert_close(call(1, attempt, tmp_path)[0], expected)

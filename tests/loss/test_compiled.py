@@ -184,3 +184,12 @@ def test_a_resumed_run_needs_no_eager_turn(tmp_path):
         return len(graphs)
 
     assert [attempt(1), attempt(None)] == [0, 2]
+
+
+@on(3)
+def test_a_mean_that_later_becomes_a_sum_is_refused():
+    def head(out, y, is_summed):
+        return F.mse_loss(out, y, reduction="sum" if is_summed else "mean")
+
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="out of sight"):
+        train(run, head, lambda forward, turn, x, y, mask: forward(x, y, turn > 1))

@@ -1,5 +1,7 @@
 """The global batches that a script makes itself and gives to `run.share`: checking them, and cutting them."""
 
+import copy
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -81,8 +83,9 @@ class GivenBatches(Source):
         ) is not None:
             raise MismatchError(
                 f"run.share got a global batch that differs between workers 0 and {other}. All must hold the "
-                "same one: seed torch, NumPy and Python alike on all workers, with no rank in the seed, and "
-                "leave no draw to one worker alone; or draw the batches with a generator of your own"
+                "same one, so draw the batches with a seeded generator of your own. The global ones serve "
+                "only if they are seeded alike, with no rank in the seed, if no draw is left to one worker "
+                "alone, and not between a share and its forward, where they give each worker's own numbers"
             )
 
 
@@ -94,9 +97,10 @@ def _bytes_of(leaf: Any) -> Any:
             if leaf.is_cpu
             else repr(leaf.shape).encode()
         )
-    if isinstance(leaf, np.ndarray):
-        return repr(leaf.shape).encode() if leaf.dtype.hasobject else leaf.tobytes()
-    is_plain = isinstance(leaf, (int, float, str, bytes, range, np.generic))
+    if hasattr(leaf, "__array__") or hasattr(leaf, "__array_interface__"):  # also tables and images
+        array = np.asarray(leaf)
+        return b",".join(map(_bytes_of, array.flat)) if array.dtype.hasobject else array.tobytes()
+    is_plain = isinstance(leaf, (int, float, str, bytes, range, os.PathLike))
     return repr(leaf if is_plain else type(leaf).__name__).encode(errors="replace")
 
 
@@ -142,10 +146,14 @@ def _is_record(items: list[Any]) -> bool:
     return len(items) <= _MAX_FIELDS
 
 
-def _has_rows(value: object, is_field: bool) -> bool:
+def _is_of_pandas(value: object) -> bool:
+    return hasattr(value, "iloc")
+
+
+def _has_rows(value: Any, is_field: bool) -> bool:
     """Say whether a value has an entry for each sample, as a field that is a list or some texts has."""
-    if isinstance(value, _ARRAYS):
-        return value.ndim > 0
+    if isinstance(value, _ARRAYS) or _is_of_pandas(value):
+        return bool(value.ndim)
     is_flat = isinstance(value, tuple) and bool(value) and all(isinstance(item, str) for item in value)
     return isinstance(value, range) or (is_field and (isinstance(value, list) or is_flat))
 
@@ -159,14 +167,8 @@ def _sizes_of(value: Any, is_field: bool) -> set[int]:
 def _take(value: Any, rows: slice, is_samples: bool, is_field: bool = False) -> Any:
     """Take some rows of each field. Arrays are copied, so that the loop may change its share in place."""
     if is_samples or _has_rows(value, is_field):
-        own = value[rows]
-        return (
-            own.clone()
-            if isinstance(own, torch.Tensor)
-            else own.copy()
-            if isinstance(own, np.ndarray)
-            else own
-        )
+        own = value.iloc[rows] if _is_of_pandas(value) else value[rows]
+        return own.clone() if isinstance(own, torch.Tensor) else copy.copy(own)
     items = children(value)
     if items is None:
         return value

@@ -38,6 +38,7 @@ class Lengths:
         self._dataset = dataset
         self._function = given if callable(given) else None
         self._table = np.empty(0)
+        self.identity: object = self._function  # which is equal for loaders that are dealt alike
         if self._function is not None:
             return
         if isinstance(dataset, data.IterableDataset):
@@ -46,6 +47,7 @@ class Lengths:
         if table.ndim != 1 or table.dtype.kind not in "iuf":
             raise ValueError(f"lengths is a {type(given).__name__} that is no row of numbers; {_ONE_EACH}")
         self._check_count()
+        self.identity = self.fingerprint()
         if len(bad := np.flatnonzero(~(np.isfinite(table) & (table >= 0)))):
             raise ValueError(f"lengths has {table[bad[0]]} for sample {bad[0]}; {_ONE_EACH}")
 

@@ -30,6 +30,7 @@ class LoopGenerators:
         self.is_sharing = False
         # For a checkpoint, in place of the outer state, while a batch that was drawn from that is untrained.
         self.state_to_resume: rng.State | None = None
+        self.state_to_catch_up: rng.State | None = None  # after a load of such a one: the true outer state
 
     @property
     def num_passes(self) -> int:

@@ -8,6 +8,7 @@ other samples are sent to the worker that is dealt them.
 import bisect
 import copy
 import itertools
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,14 +17,15 @@ from torch.utils import data
 
 from abreast._util import rng
 from abreast._util.flat_buffers import split_sizes
+from abreast._util.nested import leaves
 from abreast.comm import Call, Op, WorkerGroup
-from abreast.data import dealing
+from abreast.data import dealing, huggingface
 from abreast.data.lanes import LanePlace, LaneReader, Lanes, PrefetchingLaneReader
 from abreast.data.lengths import Lengths
 from abreast.data.plan import Plan
 from abreast.data.seeds import Seeds
 from abreast.data.source import Request, Source, Trace
-from abreast.data.turn import Turn
+from abreast.data.turn import Turn, mark_of
 from abreast.errors import check_count
 
 _KEPT_TURNS = 66  # whose places are remembered, for a checkpoint of a loop that reads ahead
@@ -48,6 +50,18 @@ class ShardedStreamSource(Source):
         self._num_lanes = min(self._num_shards, self._batch_size)
         self._first_lanes = list(itertools.accumulate(split_sizes(self._num_lanes, plan.size), initial=0))
         self._generators = rng.Generators()
+        if self._num_lanes < self._num_shards and huggingface.repeats_for_ever(self.dataset):
+            raise ValueError(
+                'with split="shards", repeat(None) would repeat some shards for ever and never come to the '
+                "others; leave it out, and loop over the loader again"
+            )
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Take a checksum of the stream's lists and seeds. Of a path, only the file's name counts."""
+        settings = [*vars(self.dataset).values(), *huggingface.shard_settings(self.dataset)]
+        items = leaves([own for own in settings if isinstance(own, (list, tuple))])
+        names = [os.path.basename(own) if isinstance(own, (str, os.PathLike)) else own for own in items]
+        return {"the order of the shards, or the seed of their shuffle,": mark_of(names).to_bytes(4)}
 
     def must_agree(self, micro: int | None) -> bool:
         return False  # they do as they put each batch together
@@ -177,6 +191,11 @@ def _count_shards(stream: Any, num_readers: int) -> int:
         raise ValueError(
             'split="shards" needs an IterableDataset with num_shards and shard(num_shards, index), as '
             f"Hugging Face's streams have, and got a {type(stream).__name__}; leave split out"
+        )
+    if step := huggingface.step_across_shards(stream):
+        raise ValueError(
+            f'split="shards" reads each shard alone, and {step} would then give other samples than it does '
+            "on the whole stream; store the samples that you want in files of their own, or leave split out"
         )
     check_count("num_shards", count := stream.num_shards)
     if count < num_readers:

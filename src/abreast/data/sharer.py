@@ -65,6 +65,8 @@ class Sharer:
         if trains:
             self.end_look()
             self._generators.state_to_resume = self._after_latest  # until the batch has been trained on
+        else:
+            self._generators.state_to_catch_up = None  # the script evaluates again
         self._after_latest = self._generators.outer_state()
         running = self._passes.get(trains)
         if running is None or not running.active:
@@ -100,6 +102,7 @@ class Sharer:
     def after_backward(self, trained: Iterable[tuple[Pass, int]]) -> None:
         """End the own draws after a backward on these turns of passes, unless a forward may need them."""
         turns = [turn for running, turn in trained if running is self._passes.get(True)]
+        self._catch_up()
         self._fetches_ahead |= bool(turns) and max(turns) < self._passes[True].turn
         if not self._fetches_ahead:
             self._generators.state_to_resume = None
@@ -115,11 +118,12 @@ class Sharer:
 
     def around_forward(self, is_on_a_share: bool) -> contextlib.AbstractContextManager[None]:
         if is_on_a_share or self._own is not None:
+            self._catch_up()
             return self._own_draws("forward")
         return contextlib.nullcontext()
 
     def around_draw(self, is_for_share: bool, size: int | None) -> contextlib.AbstractContextManager[None]:
-        """Choose the numbers of a draw of torch. `size` is that of its first axis, or None for a shuffle."""
+        """Choose the numbers of a draw of torch. `size` is that of its first axis, or None for indices."""
         if self._own is None and is_for_share:
             return self._own_draws("draw")
         is_global = size is None or self._is_lingering or self.is_global_size(size)
@@ -129,6 +133,13 @@ class Sharer:
 
     def is_global_size(self, size: int) -> bool:
         return size in self._source.sizes_seen
+
+    def _catch_up(self) -> None:
+        """Skip what the saved run drew between fetching a batch ahead and saving, as to evaluate."""
+        generators = self._generators
+        if generators.state_to_catch_up is not None and self.is_used:
+            generators.update_outer(generators.state_to_catch_up)
+            self._after_latest, generators.state_to_catch_up = generators.outer_state(), None
 
     @contextlib.contextmanager
     def _own_draws(self, purpose: str) -> Iterator[None]:

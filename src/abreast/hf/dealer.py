@@ -27,7 +27,9 @@ class Dealer:
         self._rank, self._speeds = source.plan.rank, [1.0] * source.plan.size
         self._known = next((own.lengths for own in source.samplers if hasattr(own, "lengths")), None)
         self._columns: Any = None
+        self._is_transformed = False  # then a sample may be shorter than it is stored
         if type(self._dataset).__module__ == "datasets.arrow_dataset":
+            self._is_transformed = self._dataset.format["type"] == "custom"
             names = _token_fields(self._dataset.column_names)
             self._columns = self._dataset.with_format("numpy", columns=names) if names else None
 
@@ -44,6 +46,8 @@ class Dealer:
                 "max_tokens needs the samples' lengths; give the Trainer a data set of `datasets`, a list "
                 "or a stream whose samples have input_ids, or leave max_tokens out"
             )
+        if self._is_transformed:
+            lengths = [min(length, self._cut.max_tokens) for length in lengths]
         dealt = deal(len(items), lengths, self._cut, self._speeds)
         pieces = dealt.share(items, self._rank, 0).pieces or []
         return [Batch(own.items, 1, int(not own.filler), own.filler, own.chunk) for own in pieces], dealt

@@ -7,6 +7,7 @@ up in their order. So steps, epochs, logs and callbacks are those of one process
 """
 
 import contextlib
+import functools
 import math
 from collections import deque
 from typing import Any, NamedTuple
@@ -61,8 +62,7 @@ class UpdateReplay:
         self._losses: list[torch.Tensor] = []  # of those
         self._heard: deque[tuple[Outcome, float]] = deque()  # all workers', which are yet to be added up
         self._num_ahead = 0  # the micro-batches of this update that the loop has not come to
-        self._must_check_loss = trainer.max_tokens is not None  # in the first update
-        self._traced_total = torch.zeros(())
+        self._num_updates = 0  # under a budget of tokens
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return replaced(self._trainer, **self._replacements())
@@ -89,8 +89,11 @@ class UpdateReplay:
         self._trainer._tr_loss = self._loss_sum  # noqa: SLF001
         self._own = own = self._epochs.next_update()
         total = self._total(own, self._count_targets(own.real, device) if own and own.real else None)
-        if own is not None and self._must_check_loss:
-            total = self._traced_total = token_budget.traceable(total)
+        if own is not None and self._trainer.max_tokens is not None:
+            if token_budget.is_check_due(self._num_updates):
+                step = functools.partial(self._stock["training_step"], self._trainer.model_wrapped)
+                token_budget.check_loss(self._trainer, step, own, total)
+            self._num_updates += 1
         self._num_ahead = 0 if own is None else own.num_dealt
         return list(map(Placeholder, range(self._num_ahead))), total
 
@@ -131,18 +134,11 @@ class UpdateReplay:
             return self._stock["training_step"](model, inputs, *args, **options)  # type: ignore[no-any-return]
         self._num_ahead -= 1
         if inputs.number == 0:
-            with self._checking_loss():
-                self._untold.append(self._train_on_chunks(model, args, options))
+            self._untold.append(self._train_on_chunks(model, args, options))
             if not self.control.is_quiet and self._has_tallies():
                 self._exchange()
         self._add_up()
         return torch.zeros_like(self._loss_sum)
-
-    def _checking_loss(self) -> contextlib.AbstractContextManager[None]:
-        if not self._must_check_loss:
-            return contextlib.nullcontext()
-        self._must_check_loss = False
-        return token_budget.checking_division(self._trainer.accelerator, self._traced_total)
 
     def catch_up(self) -> None:
         """Add all workers' results so far to the Trainer's totals. Every worker calls it."""

@@ -69,6 +69,11 @@ class Origin(NamedTuple):
         return any(batch.origin.source.is_given for batch in self.batches)
 
     @property
+    def is_cut_by_tokens(self) -> bool:
+        """Whether it is a chunk of `max_tokens`, whose loss must add up to that of the plain loop."""
+        return any(batch.origin.cut.max_tokens is not None for batch in self.batches)
+
+    @property
     def is_one_of_several(self) -> bool:
         return any(batch.is_one_of_several for batch in self.batches)
 

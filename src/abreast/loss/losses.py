@@ -20,9 +20,11 @@ from abreast.loss import claims, slopes, weights
 from abreast.loss.batches import Origin
 from abreast.loss.exchange import Exchange, Place, Pooled
 from abreast.loss.parts import Part
+from abreast.loss.watch.forms import form_of
 from abreast.loss.watch.loop import LoopWatch
 from abreast.loss.watch.marks import Mixed
-from abreast.loss.watch.terms import Formula, Leaf, Number, Term
+from abreast.loss.watch.program import Program
+from abreast.loss.watch.terms import REGULAR, Formula, Leaf, Number, Term
 from abreast.loss.weights import Weighing, Weight
 from abreast.parallel.strategy import Objection
 
@@ -37,6 +39,11 @@ _OTHER_CONSTANTS = (
 _IGNORED_TARGETS = (
     "a cross-entropy that ignores some targets is added to other terms in a custom function or in compiled "
     "code, where they cannot be weighed apart; add the terms up outside of that"
+)
+_NOT_ONE_MEAN = (
+    "under max_tokens the loss must be seen to be one mean or one sum, or it would depend on the chunks; if "
+    "all its terms are means over the same items, pass their count as weight= to run.backward, and otherwise "
+    "use steps(micro_batch_size=...)"
 )
 _DIVIDED_BY_LENGTH = Objection(
     "the loss is divided by len(step), which depends on the number of workers; leave that division out, "
@@ -111,6 +118,9 @@ class Losses:
         stated = self._object_to_division(loss, position, window)
         if self._watch.has_run_per_worker:
             stated.add(PER_WORKER)
+        is_left_to_us = loss.weight is None and not (loss.is_summed or scene.per_worker)
+        if loss.origin.is_cut_by_tokens and isinstance(root, Term) and is_left_to_us:
+            return Verdict(_as_part_of_one_mean(_weigh_alone(loss, unread), root).claiming(stated))
         if root is None or not loss.origin.is_piece or self._topology.sequence.size > 1:
             return Verdict(_weigh_alone(loss, unread).claiming(stated))
 
@@ -118,7 +128,6 @@ class Losses:
         if isinstance(root, Mixed) and not (loss.origin.is_filler or scene.per_worker):
             stated.add(Objection(claims.mixed(root)))
             scene.complaint = None  # one error is enough
-        is_left_to_us = loss.weight is None and not (loss.is_summed or scene.per_worker)
         part = Part(root, loss.origin, scene.counts) if is_left_to_us else None
         if scene.steered_at is not None or (part is not None and part.is_formula):
             stated.add(_WANTS_EXCHANGE)
@@ -196,6 +205,21 @@ class Losses:
 
 def _weigh_alone(loss: Loss, unread: Unread | None) -> Weighing:
     return weights.weigh(loss.root, loss.origin, loss.weight, loss.is_summed, unread)
+
+
+def _as_part_of_one_mean(weighing: Weighing, root: Term) -> Weighing:
+    """Add to the weighing of a chunk of `max_tokens` what must hold for the chunks to add up."""
+    if is_known_to_be(weighing.weight, 0):
+        return weighing
+    form, leaves = form_of(root), Program(root).leaves.values()
+    stated: set[Hashable] = {
+        claims.Alike(claims.padded(f"the mean at {leaf.site.name}"), leaf.other_axes, 0)
+        for leaf in leaves
+        if leaf.other_axes
+    }
+    if not form.is_exact or any(leaf.is_hidden and leaf.items == REGULAR for leaf in leaves):
+        stated.add(Objection(_NOT_ONE_MEAN))
+    return weighing._replace(conditions=[(own, _NOT_ONE_MEAN) for own in form.conditions]).claiming(stated)
 
 
 def _with_checks(weighing: Weighing, part: Part, pooled: Pooled | None, place: int) -> Weighing:

@@ -51,6 +51,25 @@ class Rows(NamedTuple):
             return cls(rows, num_real, None, turns > 1, places)
         return cls(rows, num_real) if turns == 1 else cls(rows, num_real, runs, is_pass=True)
 
+    @classmethod
+    def of_last_turns(cls, running: Pass, value: object) -> "Rows | None":
+        """Count the rows of as many of a running pass's latest turns as a value has rows for, if any."""
+        row_counts, length = running.row_counts, max(_lengths(value), default=0)
+        runs: list[list[int]] = []
+        missing = length
+        for rows, num_real, turns in reversed(row_counts.runs or []):
+            taken = min(turns, missing // max(rows, 1))
+            runs.insert(0, [rows, num_real, taken])
+            missing -= rows * taken
+            if taken < turns:
+                break
+        if missing or not length:
+            return None
+        real = sum(num_real * turns for _, num_real, turns in runs)
+        if not row_counts.is_reordered:
+            return cls(length, real, runs, is_pass=True)
+        return cls(length, real, None, True, row_counts.places[-length:] if row_counts.places else [UNKNOWN])
+
     def outline(self, name: Hashable) -> "Rows":
         """Return what travels of it at first. Places may be many, so its name stands for them."""
         return self if self.places is None else self._replace(places=[hash(name)])

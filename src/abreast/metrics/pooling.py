@@ -248,10 +248,10 @@ class Metrics:
         is_by_sample = all(isinstance(mark, marks.Rows) and mark.samples is not None for mark in known)
         if type(value) is list and is_by_sample and len(value) == len(known) == origin.size == 1:
             value = gathering.Samples(value)
-        readings = self._readings(origin, is_given=batch is not None)
+        readings = self._readings(value, origin, is_given=batch is not None)
         return gathering.gather(value, self._topology, readings, objection, way_back, pad_value)
 
-    def _readings(self, origin: Origin, is_given: bool) -> gathering.Readings:
+    def _readings(self, value: object, origin: Origin, is_given: bool) -> gathering.Readings:
         """List the batches and passes that a gathered value may have a row for each sample of."""
         finished, current = self._loops.finished, self._batches.outstanding.batches()
         others = self._batches.recent()
@@ -273,6 +273,9 @@ class Metrics:
             for turns in _turns_used(own)
             if own is finished[-1] or not own.trained
         }
+        for own in current if origin.is_known and not origin.is_one_of_several else ():
+            if origin.is_joined and (rows := Rows.of_last_turns(own.origin, value)):
+                readings[1][own.origin.source.number, own.origin.number, "last turns"] = rows
         if whole:
             readings.insert(0 if not current or self._loops.just_finished else 1, whole)
         return readings

@@ -150,6 +150,4 @@ def _speeds_from(rates: tuple[float, ...], work: float, before: tuple[float, ...
 def _name_the_slow(speeds: tuple[float, ...]) -> str:
     slow = [f"worker {rank} is slow, at {own:.0%}" for rank, own in enumerate(speeds) if own < 1]
     others = f", and so are {len(slow) - 4} more" if len(slow) > 4 else ""
-    return (
-        f"{' and '.join(slow[:4])} of the fastest one's speed{others}; it gets fewer chunks while that lasts"
-    )
+    return f"{' and '.join(slow[:4])} of the fastest one's speed{others}; a slow one gets fewer chunks"

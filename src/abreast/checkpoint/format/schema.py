@@ -92,6 +92,7 @@ _RUN = _OPTIMIZERS | {
     "workers": [
         {
             "random": _RANDOM,
+            "random_ahead?": _RANDOM,
             "loaders": [_LOADER],
             "registered": _USERS,
             "generators?": {"*": [([Plain], Plain)]},

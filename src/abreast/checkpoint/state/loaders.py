@@ -78,6 +78,7 @@ def restore(loaders: RunLoaders, saved: State, topology: Topology, pairing: Load
     )
     rng.set_state(copied(random), workers.device)
     loaders.generators.state_to_resume = None
+    loaders.generators.state_to_catch_up = copied(saved["workers"][0].get("random_ahead", {})) or None
     if saved["workers"][assigner.rank]["unseeded"]:
         rng.mark_unseeded()
     looks = [renumbered.get(number, number) for number in rest["looks"]]

@@ -191,10 +191,12 @@ class RunState:
             name: state for name, state in states.items() if not registered.is_kept_per_worker(name, state)
         }
         self._loaders.order.before_save()
-        random_state = self._loaders.generators.state_to_resume or self._loaders.generators.outer_state()
+        generators = self._loaders.generators
+        random_state = generators.state_to_resume or generators.outer_state()
         rng.restart_rnn_dropout(self._topology.workers.device)  # as the run that is resumed here will
         own = {
             "random": random_state,
+            **({"random_ahead": generators.outer_state()} if generators.state_to_resume else {}),
             "unseeded": rng.seed_of(random_state["torch"]) is None,
             "loaders": loaders.collect(self._loaders, self._registry.schedulers),
             "registered": {name: state for name, state in states.items() if name not in large},

@@ -78,7 +78,7 @@ class Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         result = handler(calls, func, args, kwargs)
         if calls.lessons.is_studying:
-            calls.lessons.learn(result)
+            calls.lessons.learn(result, kwargs)
         return result
 
 
@@ -99,6 +99,9 @@ class Calls:
         if not tensors or (site := calling_site()) is None:
             return function(*args, **kwargs)
         scene.site, name = site, _name_of(function)
+        if scene.current.is_given and scene.may_have_made_rows and not scene.depth:
+            args = crossings.with_rows_marked(scene, name, args)
+            tensors = tensors_in((args, kwargs))
         marks = list(map(scene.mark_of, tensors))
         if (count := self._as_tally(name, args, marks[0])) is not None:
             return self.compute(function, (args[0], count), kwargs)
@@ -204,6 +207,7 @@ class Calls:
         if not (is_operator or function in entropies.FUNCTIONS or function is torch.einsum):
             return NotImplemented
         is_plain = len(rows) == sum(map(follows_share, marks)) and len({own.order for own in rows}) == 1
+        is_plain &= rules.are_dealt_alike(rows)
         if not is_operator and not (
             is_plain and all(own.is_plain and own.samples is None and not own.is_partial for own in rows)
         ):

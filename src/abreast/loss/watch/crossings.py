@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from abreast._util.nested import tensors_in
+from abreast.loss.batches import Origin
 from abreast.loss.watch import numbers, rules, sums
 from abreast.loss.watch.facts import words
-from abreast.loss.watch.marks import Common, Mark, Mixed, Rows
+from abreast.loss.watch.marks import Common, Mark, Mixed, Rows, follows_share, is_plain
 from abreast.loss.watch.scene import Scene
 from abreast.loss.watch.sites import Site, is_called_by_torch
 from abreast.loss.watch.terms import Kind, Leaf, Term
@@ -55,6 +57,35 @@ def mark_new(
     return result
 
 
+def with_rows_marked(scene: Scene, name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Mark the arguments of a call that the script has made from the share unseen, by way of NumPy or lists.
+
+    Those have the share's size, and are either indices, which become a tensor, or from `torch.from_numpy`.
+    """
+    batches = sorted(scene.current.batches, key=lambda batch: batch.number)
+    newest = {batch.info.length: Origin.of(batch) for batch in batches}  # of each size
+    for tensor in tensors_in(args):
+        if _is_from_numpy(tensor) and len(tensor) in newest and scene.marks.get(tensor) is None:
+            scene.marks.set(tensor, Rows(newest[len(tensor)], 0 if tensor.ndim > 1 else None))
+    if name != "__getitem__" or not _are_indices(args[1]) or follows_share(scene.marks.get(args[0])):
+        return args
+    if (origin := newest.get(len(args[1]))) is None:
+        return args
+    scene.marks.set(indices := torch.tensor(np.ascontiguousarray(args[1])), Rows(origin, 0))
+    return args[0], indices
+
+
+def _is_from_numpy(tensor: torch.Tensor) -> bool:
+    is_data = tensor.ndim > 0 and is_plain(tensor) and not tensor.requires_grad
+    return is_data and not tensor.untyped_storage().resizable()
+
+
+def _are_indices(index: object) -> bool:
+    if isinstance(index, np.ndarray):
+        return index.ndim > 0 and index.dtype.kind == "i"
+    return isinstance(index, (list, range)) and all(isinstance(n, (int, np.integer)) for n in index)
+
+
 def around_draw(
     scene: Scene, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> contextlib.AbstractContextManager[None]:
@@ -69,7 +100,8 @@ def around_draw(
     is_kept_length = first == current.size and not sharer.is_global_size(first)
     is_kept_length &= any(read.value == first and not read.is_tracked for read in scene.counts.reads)
     is_for_share = current.is_given and (is_kept_length or axis_of_length(scene, sizes) is not None)
-    return sharer.around_draw(is_for_share, None if name == "randperm" else first)
+    picks_a_batch = name == "randperm" or (name == "randint" and 1 < first != current.size)
+    return sharer.around_draw(is_for_share, None if picks_a_batch else first)
 
 
 def _sizes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:

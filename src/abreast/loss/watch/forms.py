@@ -39,6 +39,7 @@ class Form(NamedTuple):
     def weight(self, origin: Origin) -> Scalar:
         """Count the items of a mean. A batch that is whole weighs its samples, whatever their shapes."""
         is_by_rows = self.items in (REGULAR, IRREGULAR) and origin.batches and not origin.is_piece
+        is_by_rows = is_by_rows and not origin.is_cut_by_tokens
         if self.kind is Kind.MEAN and self.size is not None and not is_by_rows:
             return self.size
         return 1.0 if self.kind is Kind.SUM else origin.rows

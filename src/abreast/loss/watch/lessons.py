@@ -115,7 +115,7 @@ class Lessons:
 
     # Learning
 
-    def learn(self, result: object) -> None:
+    def learn(self, result: object, kwargs: dict[str, Any]) -> None:
         """Learn from the result of a call in a study, if the call would otherwise have been compiled."""
         if not (outputs := tensors_in(result)) or (expression := sites.expression_to_compile()) is None:
             return
@@ -124,7 +124,7 @@ class Lessons:
         self._expression, self._scene.sharer.has_compiled_code = expression, True
         for output in outputs:
             lesson = _lesson_from(self._scene.marks.get(output), expression, may_wait=not self._backwards)
-            self._latest[tags.place_of(expression, output)] = lesson
+            self._latest[tags.place_of(expression, output, kwargs)] = lesson
 
     def _keep_latest(self) -> None:
         for place, lesson in self._latest.items():

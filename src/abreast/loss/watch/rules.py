@@ -156,10 +156,19 @@ def _is_regular(tensor: torch.Tensor, rows: Rows, shape: torch.Size) -> bool:
     return is_explained and len(shape) >= tensor.ndim and extent == shape[rows.axis - tensor.ndim]
 
 
+def are_dealt_alike(inputs: list[Rows]) -> bool:
+    """Say whether the batches of several inputs have their samples at the same places in the global batch."""
+    origins = [rows.origin for rows in inputs if rows.origin.is_known and len(rows.origin.batches) == 1]
+    lengths = [batch.origin.source.lengths for origin in origins for batch in origin.batches]
+    return len({own and own.identity for own in lengths}) <= 1
+
+
 def _check_same_samples(operation: Operation, source: torch.Tensor, lead: Rows) -> None:
     """Raise unless the inputs have the same samples at the same places."""
     if len({rows.order for _, rows in operation.rows if rows.axis is not None}) > 1:
         raise Mixing("combines each sample with the one at another place in the batch")
+    if not are_dealt_alike([rows for _, rows in operation.rows]):
+        raise Mixing("pairs the samples of two loaders, which must then be given the same lengths=")
     singles = {
         rows.samples
         for tensor, rows in operation.rows

@@ -44,8 +44,8 @@ class Tag(NamedTuple):
     sources: dict[tuple[str, int], Targets | None]  # of a number: the reductions in it, by place and serial
 
 
-def place_of(expression: str, tensor: torch.Tensor) -> str:
-    return f"{expression} in {tensor.ndim} axes"
+def place_of(expression: str, tensor: torch.Tensor, kwargs: Mapping[str, Any]) -> str:
+    return f"{expression} in {tensor.ndim} axes{', summed' if kwargs.get('reduction') == 'sum' else ''}"
 
 
 def tag(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, stamp: Stamp) -> None:
@@ -57,7 +57,7 @@ def tag(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: A
         if not expression:
             continue
         stamp.was_used = True
-        place, sources = place_of(expression, output), {}
+        place, sources = place_of(expression, output, kwargs), {}
         if output.ndim == 0:
             inputs = [arg for arg in args if isinstance(arg, torch.Tensor)]
             for number in (own for own in inputs if own.ndim == 0 and hasattr(own, ATTRIBUTE)):
