@@ -115,6 +115,7 @@ def digest_of(output):
     return re.search(r"SHA-256 of the weights: (\w+)", output)[1]
 
 
+@pytest.mark.slow
 def test_gpt_with_dropout_has_the_same_bits_on_1_and_3_workers(text):
     outputs = [call(workers, output_of, *BITWISE, "--text", text, "--updates", 9)[0] for workers in (1, 3)]
     assert digest_of(outputs[0]) == digest_of(outputs[1])

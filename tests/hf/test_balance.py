@@ -24,7 +24,9 @@ def uneven(data="list"):
     return base, arguments, options | {"train_dataset": DATA[data](ROWS)}
 
 
-@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize(
+    "data", [pytest.param(data, marks=() if data == "datasets" else slow) for data in DATA]
+)
 def test_a_long_micro_batch_has_a_worker_to_itself(data, tmp_path):
     def widths():
         trainer, seen = build(functools.partial(uneven, data), tmp_path, **SETTINGS), []

@@ -75,6 +75,7 @@ def test_sharded(tmp_path, script, workers, run_options):
     same_as_stock(script, tmp_path, workers, run_options)
 
 
+@slow
 def test_label_smoothing_shifts_the_labels_of_a_sharded_causal_model(tmp_path):
     same_as_stock(causal, tmp_path, 3, {"shard_parameters": True}, label_smoothing_factor=0.1)
 

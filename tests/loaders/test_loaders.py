@@ -299,6 +299,7 @@ def test_error_in_one_workers_data_reaches_all(transport):
         everyone(None)  # the worker whose data raised lives on
 
 
+@pytest.mark.slow
 @on(2)
 @pytest.mark.parametrize("split", ["samples", "none"])
 def test_memory_does_not_grow_with_a_stream(split):

@@ -1,6 +1,9 @@
 """With `split="shards"`, each sample is read once, and the global batches do not depend on the workers."""
 
+import json
 import random
+import re
+import subprocess
 
 import datasets
 import pytest
@@ -9,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import abreast
 from tests.loaders.texts import loader_of, pad, texts, train
-from tests.oracles.plain import Plain, assert_close, everyone
+from tests.oracles.plain import ROOT, Plain, assert_close, command, everyone
 from tests.support.pool import call, on
 
 pytestmark = pytest.mark.filterwarnings("ignore:the global batch has", "ignore:This DataLoader")
@@ -104,7 +107,7 @@ def global_batches(stream, batch_size, folder=None, stop=None, num_workers=0, sa
     return batches, list(READS)
 
 
-@pytest.mark.parametrize("batch_size", [5, 11])
+@pytest.mark.parametrize("batch_size", [5, pytest.param(11, marks=slow)])
 @pytest.mark.parametrize("stream", STREAMS)
 def test_the_global_batches_do_not_depend_on_the_workers(stream, batch_size):
     ((expected, _),) = call(1, global_batches, stream, batch_size)
@@ -117,7 +120,13 @@ def test_the_global_batches_do_not_depend_on_the_workers(stream, batch_size):
         assert "hugging" in stream or sum(map(len, reads)) == 2 * len(ROWS)
 
 
-@pytest.mark.parametrize("way", ["after the step", "before the step", "with loader workers"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "after the step",
+        *(pytest.param(way, marks=slow) for way in ("before the step", "with loader workers")),
+    ],
+)
 @pytest.mark.parametrize(
     "stream", [name if name != "shuffling" else pytest.param(name, marks=slow) for name in STREAMS]
 )
@@ -203,3 +212,16 @@ def test_a_step_that_goes_across_shards_is_refused(change, message):
 def test_shards_that_differ_by_worker_are_refused(stream):
     with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="order of the shards"):
         run.prepare_loader(DataLoader(stream(run.rank), 4), split="shards")
+
+
+@slow
+def test_the_global_batches_go_on_after_a_kill(tmp_path):
+    def launch(workers, fatal):
+        script = ROOT / "tests/scripts/killed_in_shards.py"
+        arguments = command("launch", "--cpu", "-n", workers, script, tmp_path, fatal)
+        done = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
+        assert (done.returncode == 0) == (fatal < 0), done.stderr
+        return [json.loads(batch) for batch in re.findall(r"batch (\[.*\])", done.stdout)]
+
+    ((expected, _),) = call(1, global_batches, "state", 5)
+    assert launch(3, 4) + launch(2, -1) == expected

@@ -92,7 +92,7 @@ def test_other_workers_and_options(options):
 
 @on(3)
 @pytest.mark.parametrize("prefetches", [False, True])
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_dropout_leaves_the_batches_as_they_are(is_compiled, prefetches):
     torch.compiler.reset()
     wrap = (lambda model: torch.compile(model, backend="aot_eager")) if is_compiled else None

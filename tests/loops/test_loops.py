@@ -82,30 +82,29 @@ def check_resumed(name, folder, stops):
         assert_close(result, expected, 0)
 
 
-def slow_unless_awkward():
+def quick_only_in(*modules):
+    names = [module.__name__ for module in modules]
     return [
-        pytest.param(
-            name, marks=() if loop.function.__module__ in (awkward.__name__, resuming.__name__) else slow
-        )
+        pytest.param(name, marks=() if loop.function.__module__ in names else slow)
         for name, loop in LOOPS.items()
     ]
 
 
 @on(3)
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", quick_only_in(awkward, losses, resuming))
 def test_exact_or_loud(name):
     check_unbroken(name)
 
 
 @pytest.mark.slow
 @on(1, 2)
-@pytest.mark.parametrize("name", slow_unless_awkward())
+@pytest.mark.parametrize("name", LOOPS)
 def test_exact_or_loud_on_fewer_workers(name):
     check_unbroken(name)
 
 
 @on(3)
-@pytest.mark.parametrize("name", slow_unless_awkward())
+@pytest.mark.parametrize("name", quick_only_in(resuming))
 def test_killed_and_resumed(name, tmp_path):
     check_resumed(name, tmp_path, (2, 3, 7))
 

@@ -148,6 +148,7 @@ def test_an_evaluation_collects_what_compiled_code_returns(tmp_path):
             assert_close(evaluate(run), expected)
 
 
+@slow
 @on(3)
 @pytest.mark.filterwarnings("ignore:.*Dynamo")
 def test_a_compiled_model_may_call_the_run():

@@ -51,6 +51,7 @@ def test_a_formula_with_sharding(name, options):
         check_exact(LOSSES[name], "unequal", micro=2, **options)
 
 
+@pytest.mark.slow
 @on(3)
 @formulas("masked", "summed", "dice")
 def test_a_formula_of_a_compiled_models_output(name):

@@ -135,6 +135,7 @@ def test_batch_norm_beside_a_skipped_block(backend):
     check(backend, routes=some_workers_skip, norm=True)
 
 
+@pytest.mark.slow
 @backends
 @pytest.mark.parametrize(
     "variant",

@@ -25,7 +25,7 @@ SHARES = {"equal": (24, 12), "unequal": (17, 7), "last_of_one": (25, 12), "last_
 REFUSED = [name for name, recipe in RECIPES.items() if recipe.refused]
 
 every_share = pytest.mark.parametrize(
-    "shares", [pytest.param(key, marks=pytest.mark.slow if key.startswith("last") else ()) for key in SHARES]
+    "shares", [pytest.param(key, marks=() if key == "unequal" else pytest.mark.slow) for key in SHARES]
 )
 
 

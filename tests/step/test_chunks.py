@@ -62,7 +62,9 @@ def on_workers(count, name, **options):
     return call(count, lambda: train(name, **options))[0]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 3 > 0)) for n, name in enumerate(RECIPES)]
+)
 def test_recipes_do_not_depend_on_the_workers(name):
     alone = on_workers(1, name)
     assert all(value.isfinite().all() for value in alone.values())

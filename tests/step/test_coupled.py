@@ -244,7 +244,10 @@ def test_later_axes_are_padded_and_no_tensor_is_pickled():
 
 
 @on(1, 3)
-@pytest.mark.parametrize("kind", ["BatchNorm behind the gather", "frozen encoder", "compiled loss"])
+@pytest.mark.parametrize(
+    "kind",
+    ["BatchNorm behind the gather", "frozen encoder", pytest.param("compiled loss", marks=pytest.mark.slow)],
+)
 def test_a_head_on_the_global_batch(kind):
     def train(run):
         model = nn.ModuleList([mlp(), nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 3))])
