@@ -318,3 +318,13 @@ def test_a_step_along_the_gradient_of_a_mean_is_that_of_the_whole_batch():
         return F.mse_loss(out + 5 * slope, y)
 
     check_exact(loss_of, "unequal")
+
+
+@on(3)
+def test_pairs_are_refused_in_a_batch_as_long_as_it_is_wide():
+    loader = DataLoader(list(torch.arange(48).view(12, 4)), 12, collate_fn=torch.stack)
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="pairs each sample"):
+        model, loader = run.prepare(nn.Embedding(48, 5), loader)
+        for tokens in loader:
+            features = model(tokens)[:, 0]
+            run.backward((features @ features.T).logsumexp(1).mean())

@@ -268,13 +268,20 @@ def _product(operation: Operation) -> Verdict:
     keeps = [ends[0] == -2, ends[1] == -1 and right.ndim > 1]
     if all(contracts):
         return Pooling(Kind.SUM, rows, source.shape)
-    if all(keeps):
+    if all(keeps) or (None in ends and _is_table_of_pairs(first, second, output)):
         raise Mixing(PAIRS)
     if keeps[0] or keeps[1]:
         kept = first if keeps[0] else second
         assert kept is not None
         return operation.merged(kept._replace(axis=left.ndim - 2 if keeps[0] else output.ndim - 1))
     return rows._replace(axis=None)
+
+
+def _is_table_of_pairs(first: Rows | None, second: Rows | None, output: torch.Tensor) -> bool:
+    """Judge a product of two matrices of rows by its shape, where the axis of their samples is not known."""
+    if first is None or second is None or first.samples is not None or second.samples is not None:
+        return False
+    return first.origin.size > 1 and output.shape == (first.origin.size, second.origin.size)
 
 
 def _joined(operation: Operation) -> Rows:
