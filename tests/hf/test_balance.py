@@ -40,6 +40,7 @@ def test_a_long_micro_batch_has_a_worker_to_itself(data, tmp_path):
     same_as_stock(functools.partial(uneven, data), tmp_path, 2, **SETTINGS)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:a gather inside")
 def test_a_step_that_gathers_gets_fillers(tmp_path):
     class Counting:

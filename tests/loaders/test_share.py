@@ -73,7 +73,7 @@ def pretrain(run, draw="torch", count=7, prefetches=False, dropout=0.0, wrap=Non
 
 
 @on(1, 3)
-@pytest.mark.parametrize("prefetches", [False, True])
+@pytest.mark.parametrize("prefetches", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(("draw", "count"), [*((draw, 7) for draw in OFFSETS), ("torch", 12), ("torch", 2)])
 def test_a_loop_that_draws_its_batches_is_the_plain_one(draw, count, prefetches):
     expected = pretrain(PlainRun(), draw, count, prefetches)

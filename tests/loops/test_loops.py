@@ -91,7 +91,7 @@ def quick_only_in(*modules):
 
 
 @on(3)
-@pytest.mark.parametrize("name", quick_only_in(awkward, losses, resuming))
+@pytest.mark.parametrize("name", quick_only_in(awkward, losses))
 def test_exact_or_loud(name):
     check_unbroken(name)
 
@@ -104,7 +104,9 @@ def test_exact_or_loud_on_fewer_workers(name):
 
 
 @on(3)
-@pytest.mark.parametrize("name", quick_only_in(resuming))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[slow] * (n % 10 > 0)) for n, name in enumerate(LOOPS)]
+)
 def test_killed_and_resumed(name, tmp_path):
     check_resumed(name, tmp_path, (2, 3, 7))
 
@@ -130,6 +132,7 @@ def expecting_failures(names, wrong):
     return [pytest.param(name, marks=failure if name in wrong else ()) for name in names]
 
 
+@slow
 @on(3)
 @pytest.mark.parametrize("name", [name for name, loop in LOOPS.items() if loop.loud])
 def test_a_loop_that_is_not_refused_is_exact(name):

@@ -113,6 +113,7 @@ def test_a_loss_that_is_no_mean_or_sum_in_compiled_code_is_refused(name):
         train(run, *REFUSED[name])
 
 
+@slow
 @on(3)
 @pytest.mark.parametrize("name", ["ignoring", "summed", "two_means", "other_items"])
 def test_a_whole_loss_in_one_graph(name):

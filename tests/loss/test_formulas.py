@@ -32,7 +32,7 @@ slow = pytest.mark.slow
 
 
 @on(3)
-@pytest.mark.parametrize("shares", SHARES)
+@pytest.mark.parametrize("shares", [pytest.param(key, marks=[slow] * (key == "equal")) for key in SHARES])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_formula_is_exact(name, shares):
     check_exact(LOSSES[name], shares)

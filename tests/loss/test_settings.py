@@ -35,6 +35,7 @@ def compiled(model):
     return torch.compile(model, backend="aot_eager", fullgraph=True)
 
 
+@pytest.mark.slow
 @on(2, 3)
 @formulas("masked", "dice")
 @pytest.mark.parametrize(

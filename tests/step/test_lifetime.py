@@ -53,6 +53,7 @@ def drop_many(count):
     assert psutil.Process().num_fds() < descriptors + 20
 
 
+@pytest.mark.slow
 @on(3)
 @pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.slow)])
 def test_dropped_runs_neither_hang_nor_add_threads(count):
