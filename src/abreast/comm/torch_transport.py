@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 _POLL = datetime.timedelta(seconds=POLL_SECONDS)
 _PAIR_BYTES = 1 << 21  # above this, the ring's pipelining makes up for its round trips
 _SMALL_BYTES = 1 << 18  # up to this, a collective costs mostly latency
-_FRAME = 512  # messages that fit, with their length, take one collective; longer ones take two
+_FRAME = 640  # messages that fit, with their length, take one collective; longer ones take two
 
 # By process id: a forked child must leave its parent's groups alone, since it lacks their threads.
 _retired: dict[int, list[dist.ProcessGroup]] = {}
