@@ -38,7 +38,7 @@ class Lengths:
         self._dataset = dataset
         self._function = given if callable(given) else None
         self._table = np.empty(0)
-        self.identity: object = self._function  # which is equal for loaders that are dealt alike
+        self.checksum = 0  # of the table
         if self._function is not None:
             return
         if isinstance(dataset, data.IterableDataset):
@@ -47,7 +47,7 @@ class Lengths:
         if table.ndim != 1 or table.dtype.kind not in "iuf":
             raise ValueError(f"lengths is a {type(given).__name__} that is no row of numbers; {_ONE_EACH}")
         self._check_count()
-        self.identity = self.fingerprint()
+        self.checksum = zlib.crc32(table.astype(np.float64).data)
         if len(bad := np.flatnonzero(~(np.isfinite(table) & (table >= 0)))):
             raise ValueError(f"lengths has {table[bad[0]]} for sample {bad[0]}; {_ONE_EACH}")
 
@@ -62,8 +62,10 @@ class Lengths:
             return self._table[items].tolist()  # type: ignore[no-any-return]
         return [self._measure(self._function, sample) for sample in items]
 
-    def fingerprint(self) -> int:
-        return zlib.crc32(self._table.astype(np.float64).data)
+    @property
+    def identity(self) -> object:
+        """A key that is equal for loaders whose samples are dealt alike."""
+        return self.checksum if self._function is None else self._function
 
     def check_all_fit(self, max_tokens: int) -> None:
         dealing.check_budget(self._table.max(initial=0), max_tokens)

@@ -91,7 +91,7 @@ class MapStyleSource(Source):
 
     def fingerprint(self) -> dict[str, Any]:
         facts = _facts(self.dataset, "the data set")
-        facts["the content of lengths"] = self.lengths and self.lengths.fingerprint().to_bytes(4)
+        facts["the content of lengths"] = self.lengths and self.lengths.checksum.to_bytes(4)
         for sampler in self.samplers:
             if type(sampler) is data.SubsetRandomSampler or type(sampler) in (list, range):
                 facts["the sampler's indices"] = _digest(getattr(sampler, "indices", sampler))

@@ -36,7 +36,7 @@ class Batch:
 
     @property
     def number(self) -> int | None:
-        """Its number among the global batch's chunks, if it is a real one."""
+        """This batch's position among the global batch's chunks; None for a filler or outside chunks."""
         return None if self.filler or self.chunk is None else self.chunk.number
 
     @property

@@ -22,7 +22,7 @@ _INTERVAL = 128
 
 def is_check_due(num_updates: int) -> bool:
     """Choose updates for the check. There are several, since a term may set in later, as after a warm-up."""
-    return num_updates in (0, 1, 4, 16) or not num_updates % _INTERVAL
+    return num_updates in (1, 4, 16) or not num_updates % _INTERVAL
 
 
 def check_loss(trainer: Any, training_step: Callable[..., torch.Tensor], own: OwnChunks, total: Any) -> None:

@@ -212,11 +212,7 @@ def _as_part_of_one_mean(weighing: Weighing, root: Term) -> Weighing:
     if is_known_to_be(weighing.weight, 0):
         return weighing
     form, leaves = form_of(root), Program(root).leaves.values()
-    stated: set[Hashable] = {
-        claims.Alike(claims.padded(f"the mean at {leaf.site.name}"), leaf.other_axes, 0)
-        for leaf in leaves
-        if leaf.other_axes
-    }
+    stated: set[Hashable] = {_padded_alike(leaf, 0) for leaf in leaves if leaf.other_axes}
     if not form.is_exact or any(leaf.is_hidden and leaf.items == REGULAR for leaf in leaves):
         stated.add(Objection(_NOT_ONE_MEAN))
     return weighing._replace(conditions=[(own, _NOT_ONE_MEAN) for own in form.conditions]).claiming(stated)
@@ -234,8 +230,13 @@ def _with_checks(weighing: Weighing, part: Part, pooled: Pooled | None, place: i
     if part.chain is not None and not is_known_to_be(weighing.weight, 0):
         stated.add(claims.Alike(_OTHER_CONSTANTS, part.constants, place))
         if isinstance(leaf := part.chain[-1], Leaf) and leaf.other_axes:
-            stated.add(claims.Alike(claims.padded(f"the mean at {leaf.site.name}"), leaf.other_axes, place))
+            stated.add(_padded_alike(leaf, place))
     return weighing.claiming(stated)
+
+
+def _padded_alike(leaf: Leaf, place: int) -> Hashable:
+    """Return the claim that a mean's other axes have equal sizes in all parts of the global batch."""
+    return claims.Alike(claims.padded(f"the mean at {leaf.site.name}"), leaf.other_axes, place)
 
 
 def _divisor_of(root: Term | Mixed | None) -> float:
