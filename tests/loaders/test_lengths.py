@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 import abreast
 from tests.loaders.texts import Model, Stream, loader_of, loss_of, pad, texts, train
@@ -153,6 +154,10 @@ def test_gather_refuses_rows_that_it_cannot_put_in_order():
         assert_close(run.gather(tokens, pad_value=0), pad(ROWS[:12]))
         with pytest.raises(abreast.AbreastError, match="a list with one tensor for each"):
             run.gather(tokens[tokens != 0])
+        rows = [torch.ones(length) for length in (3, 3, 3, 1, 1, 1)]  # each share has twice its samples
+        (packed,) = run.prepare_loader(DataLoader(rows, 6, collate_fn=torch.cat), lengths=len)
+        with pytest.raises(abreast.AbreastError, match="which rows are whose"):
+            run.gather(packed)
 
 
 @on(3)

@@ -133,6 +133,28 @@ def test_draws_for_the_share_differ_by_worker_and_those_for_a_batch_do_not():
             assert_replicas_equal(alike)
 
 
+@on(3)
+@pytest.mark.parametrize("drawn", ["a decision", "NumPy", "Python"])
+def test_noise_for_a_later_forward_that_all_workers_have_alike_is_refused(drawn):
+    noise = {
+        "a decision": lambda count: np.full((count, 5), random.random() < np.random.rand(), float),
+        "NumPy": lambda count: np.random.normal(size=(count, 5)),
+        "Python": lambda count: np.array([[random.gauss(0, 1) for _ in range(5)] for _ in range(count)]),
+    }[drawn]
+    refusal = pytest.raises(abreast.AbreastError, match=f"{drawn} has drawn")
+    with abreast.Run() as run, contextlib.nullcontext() if drawn == "a decision" else refusal:
+        model = mlp()
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        np.random.seed(0)
+        for _ in range(2):
+            x = run.share(torch.from_numpy(np.random.normal(size=(6, 5))))
+            run.backward(model(x.to(run.device)).mean())
+            optimizer.step()
+            run.backward(model(torch.from_numpy(noise(len(x))).to(run.device)).mean())
+            optimizer.step()
+    assert run.step == (4 if drawn == "a decision" else 1)
+
+
 @on(1, 3)
 def test_any_nest_is_cut_by_its_samples():
     numbers, names = torch.arange(4), list("abcd")

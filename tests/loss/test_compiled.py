@@ -195,3 +195,34 @@ def test_a_mean_that_later_becomes_a_sum_is_refused():
 
     with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="out of sight"):
         train(run, head, lambda forward, turn, x, y, mask: forward(x, y, turn > 1))
+
+
+@on(3)
+@pytest.mark.parametrize("period", [1, pytest.param(5, marks=slow)])
+def test_samples_that_meet_in_a_later_branch_are_refused(period):
+    def head(out, is_late):
+        return out - out.mean(0) if is_late else out
+
+    def loss_of(forward, turn, x, *_):
+        return (forward(x, turn > 2 and turn % period == 0) + 1).square().mean()
+
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="statistic of the batch"):
+        train(run, head, loss_of, count=132)
+
+
+@slow
+@on(3)
+def test_a_later_branch_is_watched_once_and_then_compiled():
+    ran_compiled = []
+
+    def head(out, is_late):
+        return out.tanh() if is_late else out, torch.compiler.is_compiling()
+
+    def loss_of(forward, turn, x, *_):
+        out, is_compiled = forward(x, turn > 4)
+        ran_compiled.append(is_compiled)
+        return out.square().mean()
+
+    with abreast.Run() as run:
+        assert_close(train(run, head, loss_of, count=132), train(PlainRun(), head, loss_of, count=132))
+    assert [turn for turn in range(12) if not ran_compiled[turn]] == [0, 6]

@@ -112,3 +112,24 @@ def test_log_print_and_summary(tmp_path):
             0.5,
             0.5,
         ]
+
+
+@on(3)
+@pytest.mark.parametrize("pooled_by", ["mean", "meter"])
+@pytest.mark.parametrize(("statistic", "cure"), [("sum", "run.sum"), ("max", "gather"), ("median", "gather")])
+def test_a_value_whose_average_depends_on_the_workers_is_refused(statistic, cure, pooled_by):
+    def pool(value):
+        if pooled_by == "mean":
+            return run.mean(value)
+        (meter := run.meter()).add(value)
+        return meter.compute()
+
+    data, compute = torch.arange(6.0).double(), getattr(torch, statistic)
+    with abreast.Run() as run:
+        for x in run.prepare_loader(DataLoader(data, 6)):
+            with pytest.raises(abreast.AbreastError, match=rf"test_metrics\.py:\d+.*{cure}"):
+                pool(compute(x))
+            assert (run.sum(x.sum()) if statistic == "sum" else compute(run.gather(x))) == compute(data)
+            with run.per_worker():
+                own = compute(x)
+            assert pool(own).item() == pytest.approx(torch.stack([*map(compute, data.split(2))]).mean())

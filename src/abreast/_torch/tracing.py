@@ -5,6 +5,8 @@ import os
 from types import CodeType
 from typing import Any
 
+import torch
+
 from abreast import versions
 
 PLUMBING = ("torch", "abreast", "contextlib")  # the packages whose lines are not the script's
@@ -14,6 +16,9 @@ _NAMES = (
     "torch._dynamo.side_effects:SideEffects._track_obj",
     "torch._dynamo.variables.base:AttributeMutationNew",
 )
+
+
+newly_traced: set[str] = set()  # the expressions traced with gradients on, until a reader clears it
 
 
 def name_expression(code: CodeType, positions: dis.Positions | tuple[int | None, ...]) -> str:
@@ -44,7 +49,10 @@ def expression_behind_output() -> tuple[str, int]:
     while frame is not None and (frame.f_globals.get("__name__") or "torch").partition(".")[0] in PLUMBING:
         frame = frame.parent
     positions = frame and frame.current_instruction.positions
-    return name_expression(frame.f_code, positions) if positions else "torch", len(graph.graph.nodes)
+    expression = name_expression(frame.f_code, positions) if positions else "torch"
+    if torch.is_grad_enabled():
+        newly_traced.add(expression)
+    return expression, len(graph.graph.nodes)
 
 
 # What `torch.compiler.assume_constant_result` does, which would import the compiler.

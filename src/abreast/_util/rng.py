@@ -177,6 +177,13 @@ def _twister(name: str, state: Any) -> np.random.MT19937:
     return twister
 
 
+def has_drawn_more_than(words: int, name: str, before: State, after: State) -> bool:
+    """Say whether Python's or NumPy's generator has given more than so many words between two states."""
+    if same_state(name, before, after):
+        return False
+    return _twister(name, after[name]).random_raw() not in _twister(name, before[name]).random_raw(words + 1)
+
+
 def state_from(seed: int) -> State:
     """Return the states that `seed_all` would leave in Python's and NumPy's generators."""
     return {"python": random.Random(seed).getstate(), "numpy": np.random.RandomState(seed >> 31).get_state()}

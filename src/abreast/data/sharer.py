@@ -27,6 +27,9 @@ from abreast.data.plan import Cut, Plan
 from abreast.data.randomness import LoopGenerators
 from abreast.data.seeds import Draws, Seeds
 from abreast.data.source import Place
+from abreast.errors import AbreastError
+
+_DECISIONS = 8  # the random words that a loop may use to choose a branch, which is best done alike on all
 
 
 class Sharer:
@@ -49,6 +52,7 @@ class Sharer:
         self._own: Pass | None = None  # the one whose own numbers the generators hold, if any
         self._num_seeded = Counter[tuple[bool, str]]()  # since the last step
         self._after_latest: rng.State | None = None  # the outer state, once the latest batch was drawn
+        self._after_forward: rng.State | None = None  # and after the latest forward that trains on it
 
     @property
     def is_used(self) -> bool:
@@ -57,7 +61,7 @@ class Sharer:
     def share(self, batch: Any, listener: LoopListener) -> Any:
         trains, source = torch.is_grad_enabled(), self._source
         self._leave_own_draws()
-        self._is_lingering = False
+        self._is_lingering, self._after_forward = False, None
         source.feed(batch)
         if not (self.is_used or self._seeds.num_loaders):
             self._seeds.agree(source.group)
@@ -116,11 +120,33 @@ class Sharer:
         if self._own is not None:
             self._use_own_draws("share")
 
-    def around_forward(self, is_on_a_share: bool) -> contextlib.AbstractContextManager[None]:
-        if is_on_a_share or self._own is not None:
-            self._catch_up()
-            return self._own_draws("forward")
-        return contextlib.nullcontext()
+    def begin_forward(self, is_on_a_share: bool, has_its_size: bool) -> bool:
+        """Let a forward of a share's turn draw this worker's own numbers, and return whether it does."""
+        trains_on_share = (is_on_a_share or has_its_size) and torch.is_grad_enabled()
+        if trains_on_share and self._after_forward is not None and not self._generators.num_passes:
+            self._refuse_common_noise(self._after_forward)
+        if not is_on_a_share and self._own is None:
+            return False
+        self._catch_up()
+        self._use_own_draws("forward")
+        return True
+
+    def end_forward(self) -> None:
+        self._leave_own_draws()
+        if torch.is_grad_enabled() and self._seeds.workers_per_stream < self._source.group.size:
+            self._after_forward = self._generators.outer_state()
+
+    def _refuse_common_noise(self, before: rng.State) -> None:
+        """Raise if NumPy or Python has drawn more for a later forward than a decision would take."""
+        now = self._generators.outer_state()
+        for name, library in (("numpy", "NumPy"), ("python", "Python")):
+            if rng.has_drawn_more_than(_DECISIONS, name, before, now):
+                self._after_forward = None
+                raise AbreastError(
+                    f"{library} has drawn random numbers between two forwards of one run.share, and they are "
+                    "the same on all workers. Draw noise with torch, or for the global batch before "
+                    "run.share. For anything else, use a generator of your own"
+                )
 
     def around_draw(self, is_for_share: bool, size: int | None) -> contextlib.AbstractContextManager[None]:
         """Choose the numbers of a draw of torch. `size` is that of its first axis, or None for indices."""

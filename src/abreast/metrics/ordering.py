@@ -19,13 +19,11 @@ def order_of(places: Sequence[np.ndarray], lengths: Sequence[int], call: str) ->
             "the pass has millions of them; filter the data set first, or gather batch by batch"
         )
     for counted in (places, [own[own != NO_PLACE] for own in places]):
-        flat = np.concatenate(counted)
-        each = sum(lengths) // max(len(flat), 1)
-        if all(length == each * len(own) for length, own in zip(lengths, counted, strict=True)):
-            order = np.argsort(flat)[(flat == NO_PLACE).sum() :]
-            return (order[:, None] * each + np.arange(each)).ravel().tolist()  # type: ignore[no-any-return]
+        if list(lengths) == list(map(len, counted)):
+            flat = np.concatenate(counted)
+            return np.argsort(flat)[(flat == NO_PLACE).sum() :].tolist()  # type: ignore[no-any-return]
     raise AbreastError(
-        f"{call} got more rows for some samples than for others, which lengths= has dealt out of order; give "
+        f"{call} cannot tell which rows are whose, in samples that lengths= has dealt out of order; give "
         "one row for each sample, or a list with one tensor for each. For a total, use run.sum"
     )
 

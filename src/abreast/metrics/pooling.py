@@ -82,8 +82,8 @@ class Metrics:
         stated = {claim for claim in weighing.claims if isinstance(claim, Objection)} | self._doubts(
             value, mark, origin, ended, batch, call
         )
-        if weight is None and isinstance(mark, Term) and not (mark.is_global or scene.may_mix(origin)):
-            stated |= _hidden_terms(mark, call)
+        if weight is None and not scene.may_mix(origin):
+            stated |= _objections_to_averaging(mark, call)
         return weighing._replace(claims=frozenset(stated))
 
     def sum(self, value: Any, batch: object) -> torch.Tensor:
@@ -149,7 +149,7 @@ class Metrics:
         else:
             own = (value.shape, None)
         part = self.as_part(value, weight, batch)
-        is_formula = part is not None and part.is_formula and not _is_sum(part)
+        is_formula = part is not None and part.is_formula
         message = (own, weighing.claims | {_IS_FORMULA} if is_formula else weighing.claims)
         everyone = self.workers.all_gather_object(Call(Op.MEAN), message).values()
         claims.check(stated := {claim for _, others in everyone for claim in others}, "mean")
@@ -318,12 +318,25 @@ def needs_exchange(part: Part | None) -> TypeGuard[Part]:
     return form.kind is not Kind.SUM and (not form.is_exact or bool(form.full))
 
 
-def _is_sum(part: Part) -> bool:
-    return isinstance(part.root, Term) and form_of(part.root).kind is Kind.SUM
-
-
-def _hidden_terms(term: Term, call: str) -> set[Objection]:
-    """Object to a value that holds a term which is not known to be a mean."""
+def _objections_to_averaging(term: Mark | None, call: str) -> set[Objection]:
+    """Object to a value of which the workers' average is not known to be what one process would get."""
+    if isinstance(term, marks.Mixed) and not (term.is_additive or term.origin.is_joined):
+        return {
+            Objection(
+                f"{call} got a value that depends on which samples a worker has: {term.cause}. Compute it "
+                "from run.gather(rows); to average the workers' values, compute it inside run.per_worker()"
+            )
+        }
+    if not isinstance(term, Term) or term.is_global:
+        return set()
+    is_of_one_batch = term.origin.has_real and not (term.is_own or term.origin.is_joined)
+    if is_of_one_batch and form_of(term).kind is Kind.SUM:
+        return {
+            Objection(
+                f"{call} got a sum over a worker's share, from {term.site}, whose average shrinks with more "
+                "workers; use run.sum. If it is a mean, pass weight=, with the count of its items"
+            )
+        }
     return {
         Objection(
             f"{call} got a value that {leaf.site} has computed out of sight, as in compiled code, and that "

@@ -78,7 +78,12 @@ _RUN = _OPTIMIZERS | {
     "seed": OrNone(Integral),
     "seeds?": {"common": OrNone(Integral), "num_loaders": Count, "is_legacy?": bool, "looks?": [Count]},
     "lineage?": [str],
-    "studies?": {"studied": [str], "places": {"*": (str, OrNone(Count), *[bool] * 5, str)}},
+    "studies?": {
+        "studied": [str],
+        "places": {"*": (str, OrNone(Count), *[bool] * 5, str)},
+        "awaited": {"*": Count},
+        "compiled_batches": Count,
+    },
     "controller?": dict.fromkeys(("updates", "steps", "reductions"), Count)
     | dict.fromkeys(("before_backward", "stepped", "stepped_ever"), Plain),
     "frozen?": [{"*": {"dtype": str, "shape": [Count], "checksum": str}}],

@@ -129,7 +129,7 @@ class RunState:
         own = self._tracker.watch.lessons.state_dict()
         everyone = self._workers.all_gather_object(Call(Op.SAVE, "lessons"), own, usually_equal=True)
         places = {key: own for others in reversed(everyone.values()) for key, own in others["places"].items()}
-        return {"studied": everyone[0]["studied"], "places": places}
+        return {**everyone[0], "places": places}
 
     def restore(self, saved: State) -> None:
         registry, controller = self._registry, self._controller
@@ -148,7 +148,8 @@ class RunState:
             self._loss_scale.load_state_dict(saved["loss_scale"])
         compressors.restore(self._compressor, saved["compressor"], self._workers)
         controller.resume(saved["controller"], saved["reducer"], has_gradients=bool(saved["gradients"]))
-        self._tracker.watch.lessons.load_state_dict(saved.get("studies", {"studied": [], "places": {}}))
+        if "studies" in saved:
+            self._tracker.watch.lessons.load_state_dict(saved["studies"])
         loaders.restore(self._loaders, saved, self._topology, self._pairing(saved))
 
     def _restore_registered(self, saved: State) -> None:

@@ -4,6 +4,9 @@ Note [Studies]: compiled code runs unwatched. So the first turn of a loop is a *
 eagerly, and the watch learns what kind of tensor each of its expressions makes. Later, each tensor that
 leaves it has a tag with its expression, and is what the lesson for that says. Checkpoints keep the lessons,
 so that a resumed run needs no eager turn, which would round otherwise.
+
+A branch that is first taken later shows as expressions that the compiler traces and no study has seen.
+Samples may meet there, so the next batches run eagerly too, until the watch has seen those expressions.
 """
 
 import contextlib
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abreast._torch import tracing
 from abreast._util.nested import tensors_in
 from abreast._util.progress import Progress
 from abreast.data.passes import Pass
@@ -24,6 +28,8 @@ from abreast.loss.watch.terms import BY_NUMBER, REGULAR, Kind, Leaf, Term
 
 _TRAINING = "training"
 _MAX_BACKWARDS = 8  # in one study
+# The batches for which an unseen expression is awaited. Right after a study, most never run eagerly.
+_PATIENCE, _PATIENCE_AFTER_STUDY = 32, 2
 
 # The kinds of lesson. Checkpoints keep these words.
 ROWS, COMMON, MIXED, TOTAL = "rows", "common", "mixed", "total"
@@ -56,8 +62,13 @@ class Lessons:
         self._studied: set[str] = set()  # training, and loaders
         self._subjects: set[str] = set()  # those of the running study
         self._backwards: list[int] = []  # for each of the study's, the updates before it
+        self._awaited: dict[
+            str, int
+        ] = {}  # traced expressions without a lesson, with the batches left for each
+        self._compiled_batches = 0  # since the latest study
         self._expression = ""  # the latest
         self._latest: dict[str, Lesson] = {}  # its lessons. Of its several calls, the last makes its value
+        tracing.newly_traced.clear()
 
     # Studies
 
@@ -68,7 +79,12 @@ class Lessons:
         may_train = torch.is_grad_enabled() and self._progress.has_optimizer
         subjects = {f"loader {origin.source.number}", *[_TRAINING] * may_train} - self._studied
         self._subjects |= subjects if is_piece else set()
-        self._switch(is_piece and bool(subjects))
+        self._await_new_expressions()
+        is_awaiting = may_train and any(self._awaited.values())
+        if is_awaiting:
+            self._awaited = {expression: max(left - 1, 0) for expression, left in self._awaited.items()}
+        self._compiled_batches = 0 if subjects else self._compiled_batches + 1
+        self._switch(is_piece and (bool(subjects) or is_awaiting))
 
     def end_pass(self, ended: Pass) -> None:
         """End a study whose pass is over. One that still waits for a backward pass goes on."""
@@ -80,7 +96,7 @@ class Lessons:
 
     def end_backward(self) -> None:
         """Take note of a backward pass. A study ends even if no other batch comes, as with stored ones."""
-        if self.is_studying:
+        if self.is_studying and self._subjects:
             self._backwards.append(self._progress.updates)
             if len(self._backwards) >= _MAX_BACKWARDS or self._backwards[-1] >= self._backwards[0] + 2:
                 self._finish()
@@ -92,13 +108,30 @@ class Lessons:
     def state_dict(self) -> dict[str, Any]:
         self._keep_latest()
         studied = self._studied | (self._subjects if self._backwards else set())
-        return {"studied": sorted(studied), "places": {key: list(own) for key, own in self.known.items()}}
+        self._await_new_expressions()
+        return {
+            "studied": sorted(studied),
+            "places": {place: list(lesson) for place, lesson in self.known.items()},
+            "awaited": dict(self._awaited),
+            "compiled_batches": self._compiled_batches,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._switch(False)
         self._studied, self._subjects = set(state["studied"]), set()
         self.known = {place: Lesson(*fields) for place, fields in state["places"].items()}
+        self._awaited, self._compiled_batches = dict(state["awaited"]), state["compiled_batches"]
         self._scene.sharer.has_compiled_code |= bool(self.known)
+        tracing.newly_traced.clear()
+
+    def _await_new_expressions(self) -> None:
+        if not tracing.newly_traced:
+            return
+        self._keep_latest()
+        unseen = tracing.newly_traced - set(map(tags.expression_of, self.known))
+        patience = _PATIENCE if self._compiled_batches > 1 else _PATIENCE_AFTER_STUDY
+        self._awaited = dict.fromkeys(unseen, patience) | self._awaited
+        tracing.newly_traced.clear()
 
     def _finish(self) -> None:
         self._studied |= self._subjects
@@ -118,6 +151,10 @@ class Lessons:
     def learn(self, result: object, kwargs: dict[str, Any]) -> None:
         """Learn from the result of a call in a study, if the call would otherwise have been compiled."""
         if not (outputs := tensors_in(result)) or (expression := sites.expression_to_compile()) is None:
+            return
+        if expression in self._awaited:
+            self._awaited[expression] = 0
+        if not self._subjects:  # the batch runs eagerly only to be watched
             return
         if expression != self._expression:
             self._keep_latest()

@@ -79,28 +79,17 @@ class Modules:
     ) -> Any:
         """Run a call whose inputs have these marks. The mode must be off."""
         scene = self._scene
-        if not (scene.sharer.is_used and may_watch) or scene.depth:
-            return self._run(watched, args, kwargs, marks, origin, may_watch)
-        with scene.sharer.around_forward(origin.is_given):
-            return self._run(watched, args, kwargs, marks, origin, may_watch)
-
-    def _run(
-        self,
-        watched: WatchedCall,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        marks: Sequence[Mark | None],
-        origin: Origin,
-        may_watch: bool,
-    ) -> Any:
         rows = [mark for mark in marks if isinstance(mark, Rows)]
         kind = self._kind_of_call(watched, args, kwargs, marks, rows, origin)
         verdicts = self._verdicts.setdefault(watched, {})
         if kind is not None and origin.size == 1 and kind not in verdicts:
             kind = (kind, "of one sample")  # whose trial is less sure, and so holds for no larger share
         verdict = verdicts.get(kind)
+        is_outermost = may_watch and not scene.depth and scene.sharer.is_used
+        has_size = origin.size == scene.current.size
+        has_own_draws = is_outermost and scene.sharer.begin_forward(origin.is_given, has_size)
         self.origins.append(origin)
-        self._scene.depth += 1
+        scene.depth += 1
         try:
             if not may_watch:
                 return watched.run(args, kwargs)
@@ -116,8 +105,10 @@ class Modules:
                 del verdicts[kind]
             return output
         finally:
-            self._scene.depth -= 1
+            scene.depth -= 1
             self.origins.pop()
+            if has_own_draws:
+                scene.sharer.end_forward()
 
     def search(self) -> None:
         """Now and then, find the outermost module that is at work unnoticed, and try it at its next call."""

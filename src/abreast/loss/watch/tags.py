@@ -48,6 +48,10 @@ def place_of(expression: str, tensor: torch.Tensor, kwargs: Mapping[str, Any]) -
     return f"{expression} in {tensor.ndim} axes{', summed' if kwargs.get('reduction') == 'sum' else ''}"
 
 
+def expression_of(place: str) -> str:
+    return place.rpartition(" in ")[0]
+
+
 def tag(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, stamp: Stamp) -> None:
     """Tag the results of a call that the compiler is tracing."""
     for output in result if isinstance(result, (tuple, list)) else (result,):
