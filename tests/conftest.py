@@ -4,9 +4,10 @@ import pytest
 from hypothesis import settings
 
 from tests.oracles.plain import ROOT
-from tests.support import pool
+from tests.support import pool, s3
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+os.environ.update(s3.environment())
 # The scripts that tests start import `tests` too.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
 
@@ -36,3 +37,16 @@ def new_pools():
     """Files run in another order each time, so none may see what another has left in the workers."""
     yield
     pool.close_all()
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    """The address of an S3 server."""
+    pytest.importorskip("moto.server")
+    with s3.moto() as address:
+        yield address
+
+
+@pytest.fixture
+def bucket(endpoint):
+    return s3.new_bucket(endpoint)

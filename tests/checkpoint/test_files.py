@@ -191,16 +191,6 @@ def test_full_disk_is_an_error_on_all_and_loses_nothing(tmp_path):
         assert run.load(tmp_path) and run.step == 1
 
 
-@on(2)
-def test_folder_that_is_not_shared_is_detected(tmp_path):
-    with abreast.Run(timeout=3) as run:
-        for action in (run.save, run.load):
-            with pytest.raises(abreast.AbreastError, match=r"worker 1 does not see .* all machines share"):
-                action(tmp_path / str(run.rank))
-        with pytest.raises(abreast.AbreastError, match="but worker 0 does not"):
-            run.load(tmp_path / str(1 - run.rank), missing_ok=True)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("options", ["--kills 8", "--kills 100 --background"])
 def test_kills_while_saving_lose_nothing(options):

@@ -166,25 +166,37 @@ def test_missing_ok_does_not_start_afresh_beside_a_misplaced_checkpoint(tmp_path
 
 
 @pytest.mark.parametrize(
-    "url",
+    ("url", "message"),
     [
-        "s3://bucket/run",
-        Path("gs://bucket/run"),
-        "hdfs:///run",
-        "simplecache::s3://b/x",
-        "ms-abfs://b/x",
-        "arrow_hdfs://b/x",
-        "iris.xpc://b/x",
+        ("unknown://bucket/run", "cannot reach unknown://"),
+        (Path("iris.xpc://b/x"), "cannot reach iris.xpc://b/x"),
+        ("simplecache::memory://b/x", "chains protocols"),
+        ("s3://key:se/cret@bucket/run", "has a password"),
+        ("s3://bucket/run?token=cret", "or a query"),
     ],
 )
-def test_url_is_refused_by_name(tmp_path, monkeypatch, url):
+def test_a_url_that_cannot_work_is_refused_by_name(tmp_path, monkeypatch, url, message):
     monkeypatch.chdir(tmp_path)
     run, model, *_ = prepared()
     with run:
         for action in (run.save, lambda to: run.load(to, missing_ok=True), lambda to: run.export(model, to)):
-            with pytest.raises(abreast.AbreastError, match=f"cannot reach {str(url).split(':/')[0]}://"):
+            with pytest.raises(abreast.AbreastError, match=message) as raised:
                 action(url)
+            assert "cret" not in str(raised.value)
     assert not listing(tmp_path)
+
+
+@on(2)
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_urls_of_one_machine(tmp_path, protocol):
+    run, *objects = prepared(shard_optimizer=True)
+    with run:
+        for _ in range(3):
+            update(run, *objects)
+            run.save(url := f"{protocol}://{tmp_path}/run")
+        update(run, *objects)
+        assert run.load(url) and run.step == 3
+    assert len(list(tmp_path.glob("run/*"))) == (2 if protocol == "file" else 0)
 
 
 def refusing(number):
@@ -281,14 +293,14 @@ def slow_to_see(root):
 
 @on(3)
 @cases("options, wait", quick=[({}, True)], slow=[(SHARDED, False)])
-def test_folder_that_comes_into_view_late_is_waited_for(tmp_path, options, wait):
+def test_folder_that_comes_into_view_late_is_reached_through_worker_0(tmp_path, options, wait):
     run, *objects = prepared(**options)
     with run, slow_to_see(tmp_path) as looks:
         update(run, *objects)
         run.save(tmp_path, wait=wait)
         update(run, *objects)
         assert run.load(tmp_path) and run.step == 1
-    assert rank() == 0 or min(looks.values()) > 2
+    assert rank() == 0 or looks
 
 
 @pytest.mark.slow

@@ -296,16 +296,6 @@ def test_registered_tensor_whose_sharding_cannot_be_told_is_an_error(tmp_path):
             run.load(tmp_path)
 
 
-@pytest.mark.slow
-@on(3)
-def test_folder_that_is_not_shared_is_detected(tmp_path):
-    with abreast.Run(timeout=2, shard_parameters=True) as run:
-        run.prepare(Net())
-        with pytest.raises(abreast.AbreastError, match=r"worker 2 does not see .* all machines share"):
-            run.save(tmp_path / str(rank() // 2))
-    assert rank() or not list((tmp_path / "0").iterdir())
-
-
 def test_stored_version_1_checkpoint_continues_sharded():
     def work():
         model = mlp()

@@ -97,14 +97,12 @@ def test_debug_mode_names_the_shapes(name):
 @pytest.mark.parametrize(
     "options",
     [
-        lambda: {"project_dir": "s3://b/x"},
         lambda: {"project_config": compat.ProjectConfiguration("folder", logging_dir="s3://b/x")},
-        lambda: {"project_config": compat.ProjectConfiguration().set_directories("s3://b/x")},
         lambda: {"kwargs_handlers": [compat.ProfileKwargs(output_trace_dir="s3://b/x")]},
     ],
 )
 def test_urls_are_refused(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="s3://b/x is a URL"), compat.Accelerator(**options()).profile():
+    with pytest.raises(ValueError, match="is a URL"), compat.Accelerator(**options()).profile():
         pass
     assert not list(tmp_path.iterdir())

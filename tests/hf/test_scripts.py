@@ -15,7 +15,7 @@ from torch.distributed import get_world_size
 from transformers.loss import loss_for_object_detection
 
 import abreast
-from tests.oracles.trainers import assert_continued, assert_same, bert, build, causal, in_one_process, train
+from tests.oracles.trainers import assert_continued, assert_same, bert, causal, in_one_process, train
 from tests.support.pool import call, on
 
 slow = pytest.mark.slow
@@ -139,27 +139,6 @@ def test_a_larger_micro_batch_on_resuming_gets_one_error_whose_cures_work(tmp_pa
         stock["ignore_data_skip"] = True
         expected = in_one_process(train, bert, tmp_path, str(tmp_path / "checkpoint-2"), ours=False, **stock)
         assert_continued(call(3, resume, 1), expected)
-
-
-@on(3)
-def test_urls_are_refused_and_make_no_folder(tmp_path):
-    before = os.getcwd()
-    os.chdir(tmp_path)
-    try:
-        with pytest.raises(ValueError, match="s3://b/x is a URL"):
-            build(bert, "s3://b/x")
-        trainer = build(bert, tmp_path)
-        for method in (trainer.save_model, trainer.train):
-            with pytest.raises(ValueError, match="gs://b/x is a URL"):
-                method("gs://b/x")
-        trainer.args.output_dir = "hf://b/x"
-        for method in (trainer.save_model, trainer.train):
-            with pytest.raises(ValueError, match="hf://b/x is a URL"):
-                method()
-        trainer.run.close()
-    finally:
-        os.chdir(before)
-    assert not list(tmp_path.iterdir())
 
 
 def test_importing_changes_nothing_in_transformers():

@@ -9,9 +9,12 @@ import time
 import types
 
 import pytest
+import torch
 
+from tests.checkpoint.resuming import plain
 from tests.launcher.test_launch import JOB, alone, started, until_training, weights
-from tests.oracles.plain import ROOT, command
+from tests.oracles.plain import ROOT, assert_close, command
+from tests.support.pool import call
 
 link = types.SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/link.py"))
 pytestmark = pytest.mark.skipif(link.obstacle() is not None, reason=link.obstacle() or "")
@@ -142,3 +145,36 @@ def test_both_sides_of_a_cut_link_end_with_a_message(tmp_path, flags):
         for other, process in zip((1, 0), processes, strict=True):
             output, _ = process.communicate(timeout=30)
             assert process.returncode and f"worker {other} does not answer" in output, output
+
+
+@pytest.mark.slow
+def test_each_host_has_a_folder_that_the_other_cannot_see(tmp_path):
+    def launch(layouts, stop):
+        script = "import sys, torch; torch.set_default_dtype(torch.float64)\n"
+        script += "from tests.checkpoint.resuming import train\n"
+        script += f"torch.save(train({str(tmp_path / 'disk/run')!r}, {layouts[0]}, {stop}), sys.argv[1])"
+        (tmp_path / "job.py").write_text(script)
+        with link.two_hosts() as hosts, contextlib.ExitStack() as stack:
+            processes = []
+            for number, host in enumerate(hosts):
+                (own := tmp_path / str(number)).mkdir(exist_ok=True)
+                flags = ["--cpu", "-n", layouts[1 + number], "--nnodes=2", "--node-rank", number]
+                job = command(
+                    "launch", *flags, "--master-addr", link.ADDRESSES[0], tmp_path / "job.py", own / "result"
+                )
+                private = [
+                    "unshare",
+                    "--mount",
+                    "sh",
+                    "-ec",
+                    f"mount --bind {own} {tmp_path}/disk; exec {shlex.join(job)}",
+                ]
+                processes.append(stack.enter_context(started(link.inside(host, *private))))
+            output = "".join(process.communicate(timeout=150)[0] for process in processes)
+            assert not any(process.returncode for process in processes), output
+
+    (tmp_path / "disk").mkdir()
+    launch(({"shard_parameters": True}, 1, 2), 6)
+    launch(({"shard_optimizer": True}, 1, 1), 11)
+    assert [path.name for path in (tmp_path / "1").iterdir()] == ["result"]
+    assert_close(torch.load(tmp_path / "1/result"), call(1, plain)[0])

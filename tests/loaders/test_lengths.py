@@ -28,6 +28,7 @@ slow = pytest.mark.slow
 
 ROWS = texts()  # the last batch has one sample
 LENGTHS = [len(row) for row in ROWS]
+SORTED = [torch.ones(length, dtype=torch.int64) for length in range(8, 14)]
 STEPS = {
     "shares": None,
     "micro": {"micro_batch_size": 2},
@@ -267,5 +268,12 @@ def test_paired_loaders_need_the_same_lengths():
 
     with abreast.Run() as run:
         attempt(run, [5] * 24)
-    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="the same lengths="):
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="the same sequence as lengths="):
         attempt(run, None)
+    with abreast.Run() as run, pytest.raises(abreast.AbreastError, match="the same sequence as lengths="):
+        model = run.prepare(Model())
+        paired = (
+            run.prepare_loader(loader_of(rows), lengths=len) for rows in (SORTED, SORTED[1:] + SORTED[:1])
+        )
+        for x, y in zip(*paired, strict=True):
+            run.backward(F.mse_loss(model(x)[:, 0], model(y)[:, 0]))

@@ -207,6 +207,7 @@ def test_a_step_that_goes_across_shards_is_refused(change, message):
     [
         lambda rank: hugging_face().shuffle(buffer_size=2, max_buffer_input_shards=1),
         lambda rank: Sharded(Shard, SIZES[rank:] + SIZES[:rank]),
+        lambda rank: Sharded(Shard, [f"part={(number + rank) % 3}/train.jsonl" for number in range(3)]),
     ],
 )
 def test_shards_that_differ_by_worker_are_refused(stream):

@@ -137,7 +137,7 @@ def test_draws_for_the_share_differ_by_worker_and_those_for_a_batch_do_not():
 @pytest.mark.parametrize("drawn", ["a decision", "NumPy", "Python"])
 def test_noise_for_a_later_forward_that_all_workers_have_alike_is_refused(drawn):
     noise = {
-        "a decision": lambda count: np.full((count, 5), random.random() < np.random.rand(), float),
+        "a decision": lambda count: np.full((count, 5), random.random() * np.random.beta(0.75, 0.75), float),
         "NumPy": lambda count: np.random.normal(size=(count, 5)),
         "Python": lambda count: np.array([[random.gauss(0, 1) for _ in range(5)] for _ in range(count)]),
     }[drawn]
@@ -147,7 +147,7 @@ def test_noise_for_a_later_forward_that_all_workers_have_alike_is_refused(drawn)
         model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
         np.random.seed(0)
         for _ in range(2):
-            x = run.share(torch.from_numpy(np.random.normal(size=(6, 5))))
+            x = run.share(torch.from_numpy(np.random.normal(size=(24, 5))))
             run.backward(model(x.to(run.device)).mean())
             optimizer.step()
             run.backward(model(torch.from_numpy(noise(len(x))).to(run.device)).mean())
@@ -318,3 +318,32 @@ def test_a_resumed_run_skips_the_draws_of_an_evaluation_after_the_fetch(tmp_path
     expected, *_ = call(1, attempt)
     call(3, attempt, tmp_path, 2)
     assert_close(call(1, attempt, tmp_path)[0], expected)
+
+
+@on(3)
+def test_loaded_weights_as_wide_as_a_share_are_no_rows():
+    def train(run, share):
+        model, anchor = mlp(4), {name: own.numpy() for name, own in mlp(4, seed=1).state_dict().items()}
+        model, optimizer = run.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        x = torch.from_numpy(X.numpy()[share(np.arange(12))]).to(run.device)
+        drift = sum(
+            (own.cpu() - torch.from_numpy(anchor[name])).square().sum()
+            for name, own in model.named_parameters()
+        )
+        run.backward(model(x).square().mean() + drift + model[0].weight[[0, 1, 2, 3]].square().sum())
+        optimizer.step()
+        return snapshot(model)
+
+    with abreast.Run() as run:
+        assert_close(train(run, run.share), train(PlainRun(), lambda batch: batch))
+
+
+@on(3)
+def test_several_negatives_for_each_sample_are_the_workers_own():
+    with abreast.Run() as run:
+        model = run.prepare(mlp())
+        for _ in range(3):
+            x = X[run.share(torch.randint(50, (7,)))].to(run.device)
+            negatives = torch.randint(10**6, (len(x) * 4,))
+            run.backward(model(x).mean())
+            assert len(set(everyone(negatives[0].item()))) == 3

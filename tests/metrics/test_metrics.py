@@ -133,3 +133,10 @@ def test_a_value_whose_average_depends_on_the_workers_is_refused(statistic, cure
             with run.per_worker():
                 own = compute(x)
             assert pool(own).item() == pytest.approx(torch.stack([*map(compute, data.split(2))]).mean())
+
+
+@on(3)
+def test_a_percentage_is_a_mean():
+    with abreast.Run() as run:
+        for x in run.prepare_loader(DataLoader(torch.arange(7), 7)):
+            assert_close(run.mean((x > 1).double().sum() * (100.0 / x.size(0))).item(), 500 / 7)

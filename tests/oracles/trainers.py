@@ -16,7 +16,7 @@ from tests.oracles.plain import assert_close, device, seeded
 
 WORDS = ["[PAD]", "[UNK]", "[EOS]", *"abcdefghijklmnopqrs"]
 MICRO_BATCH, GLOBAL_BATCH = 3, 12  # 37 samples end with an update of one sample
-_TIMINGS = ("runtime", "per_second", "preparation_time")
+_TIMINGS = ("run/", "runtime", "per_second", "preparation_time")
 
 
 def tokenizer():

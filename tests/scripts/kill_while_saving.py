@@ -1,6 +1,6 @@
 """Kill a process at random moments while it saves with keep=1, and check that a whole checkpoint loads.
 
-python -m tests.scripts.kill_while_saving --kills 100 [--background]
+python -m tests.scripts.kill_while_saving --kills 100 [--background] [--folder URL]
 """
 
 import argparse
@@ -9,11 +9,11 @@ import random
 import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import torch
 
 import abreast
+from abreast.checkpoint.storage import find_folder
 
 
 def prepared():
@@ -42,23 +42,25 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--background", action="store_true", help="save with wait=False")
+    parser.add_argument("--folder", help="a URL; by default it saves in a temporary folder")
     args = parser.parse_args()
     kills, dice, interrupted = args.kills, random.Random(0), 0
     warnings.filterwarnings("error", "skipping")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["abreast", "torch._dynamo"])
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.folder or scratch
         for _ in range(kills):
             saved = context.RawValue("q", 0)
             process = context.Process(target=save_for_ever, args=(folder, saved, args.background))
             process.start()
             while not saved.value and process.is_alive():
                 time.sleep(0.001)
-            time.sleep(dice.uniform(0, 0.1))
+            time.sleep(dice.uniform(0, 0.5 if args.folder else 0.1))
             assert process.is_alive()
             process.kill()
             process.join()
-            interrupted += len(list(Path(folder).iterdir())) > 1
+            interrupted += len(list(find_folder(folder).iterdir())) > 1
             run, model, optimizer = prepared()
             assert run.load(folder) and run.step >= saved.value
             for parameter in model:

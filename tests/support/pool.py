@@ -57,12 +57,6 @@ def on(*sizes, backend=None):
 def call(size, function, *args, backend=None):
     """The results of `function(*args)` on a pool, by rank."""
     key = (size, backend or default_backend)
-    if key[1] in simdev.BACKENDS:
-        if torch.accelerator.is_available():
-            pytest.skip("the test device does not go beside a real one")
-        if library.COMPILER is None:
-            pytest.skip("the test device needs a C++ compiler")
-        library.build()
     if key not in _pools:
         _pools[key] = Pool(*key)
     try:
@@ -70,6 +64,12 @@ def call(size, function, *args, backend=None):
     except BaseException:
         _pools.pop(key).close()
         raise
+
+
+def call_once(size, function, *args, backend=None):
+    """Do as `Pool.outcomes` does, on new workers."""
+    with contextlib.closing(Pool(size, backend or default_backend)) as pool:
+        return pool.outcomes(function, *args)
 
 
 def close_all():
@@ -81,6 +81,12 @@ class Pool:
     def __init__(self, size, backend=None):
         from abreast.launcher.agent import LoopbackRendezvous
 
+        if backend in simdev.BACKENDS:
+            if torch.accelerator.is_available():
+                pytest.skip("the test device does not go beside a real one")
+            if library.COMPILER is None:
+                pytest.skip("the test device needs a C++ compiler")
+            library.build()
         self._store = LoopbackRendezvous(0).next_rendezvous().store
         self._pipes, self._processes = [], []
         self._folder = tempfile.TemporaryDirectory()
@@ -108,6 +114,19 @@ class Pool:
             if failure:
                 pytest.fail(f"on worker {rank}:\n{failure}", pytrace=False)
         return [results[rank] for rank in sorted(results)]
+
+    def outcomes(self, function, *args):
+        """Call a function in which workers may die, and return how each has failed, if it has."""
+        for pipe in self._pipes:
+            pipe.send_bytes(cloudpickle.dumps((function, args)))
+        found = []
+        for rank, pipe in enumerate(self._pipes):
+            assert pipe.poll(TIME_LIMIT), f"worker {rank} has not finished in time"
+            try:
+                found.append(cloudpickle.loads(pipe.recv_bytes())[0])
+            except EOFError:
+                found.append("it died")
+        return found
 
     def _last_words(self, rank):
         self._processes[rank].join(10)

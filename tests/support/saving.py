@@ -73,3 +73,9 @@ def sign(checkpoint, change):
     change(manifest)
     manifest["crc32"] = zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
     (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+
+
+def own_disk(folder):
+    """Return a context in which relative paths are this worker's alone."""
+    (folder / str(rank())).mkdir(exist_ok=True)
+    return contextlib.chdir(folder / str(rank()))

@@ -125,7 +125,7 @@ def lines_in(folder, name="metrics.jsonl"):
 
 @on(3)
 def test_a_url_is_no_log_dir(tmp_path):
-    with contextlib.chdir(tmp_path), pytest.raises(ValueError, match=r"s3://b/x is a URL.*use a folder"):
+    with contextlib.chdir(tmp_path), pytest.raises(ValueError, match=r"is a URL.*use a local folder"):
         abreast.Run(log_dir="s3://b/x")
     assert not list(tmp_path.iterdir())
 

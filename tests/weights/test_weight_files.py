@@ -190,7 +190,7 @@ def test_bad_weights_are_an_error_on_all_before_anything_changes(tmp_path):
         "cannot read weights from .*short": tmp_path / "short",
         "cannot read weights from .*gone": tmp_path / "absent",
         "it lacks extra": tmp_path / "lacking",
-        "cannot read weights from .*nowhere": tmp_path / ("nowhere" if rank() == 2 else "whole"),
+        "worker 0 does not": tmp_path / ("nowhere" if rank() == 0 else "whole"),
         "has neither model.safetensors nor": tmp_path,
     }
     with abreast.Run(shard_parameters=True) as run:

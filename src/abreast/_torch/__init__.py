@@ -1,10 +1,12 @@
 """Every private or version-dependent torch call that the library makes, here and in the submodules."""
 
+import argparse
 import contextlib
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -276,3 +278,19 @@ def sharded_like(sharded: Any, shard: torch.Tensor) -> torch.Tensor:
     if shard.dtype != sharded.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
     return type(sharded)(shard, spec, requires_grad=False)
+
+
+def foreach_largest(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Return each tensor's largest absolute value, or its NaN, with one kernel where a device has that."""
+    return torch._foreach_norm(tensors, math.inf) if tensors else ()
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def add_flags_of(parser: argparse.ArgumentParser, group: Any) -> None:
+    """Add torchrun's flags to a group of another parser, which argparse offers only ahead of all others."""
+    for action in parser._actions:
+        if action.dest != "help":
+            group._add_action(action)

@@ -9,7 +9,8 @@ import torch
 from abreast import versions
 
 _BY_OWNER = {
-    "torch:": "_disable_dynamo _foreach_add_ _foreach_copy_ _foreach_mul_ _fused_adam_ _fused_adamw_",
+    "torch:": "_disable_dynamo _foreach_add_ _foreach_copy_ _foreach_mul_ _foreach_norm _fused_adam_ "
+    "_fused_adamw_",
     "torch._guards:": "CompileContext.try_get",
     "torch:_C.": """_are_functorch_transforms_active _current_autograd_node _current_graph_task_id
         _dispatch_has_kernel_for_dispatch_key _dispatch_key_for_device DisableTorchFunctionSubclass

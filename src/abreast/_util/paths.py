@@ -6,22 +6,29 @@ from pathlib import Path
 
 from abreast.errors import CheckpointError
 
-_URL = re.compile(r"((?:\w+::)*[a-zA-Z][\w+.-]+):/")  # a `Path` has lost the second slash
+_URL = re.compile(r"((?:\w+::)*[a-zA-Z][\w+.-]+):/(/?)")
 
 
 class UrlError(CheckpointError, ValueError):
-    """A URL was given where only a folder works."""
+    """A URL cannot be used."""
+
+
+def as_url(given: object) -> str | None:
+    """Return the URL that a text or a path stands for, or None. A `Path` has lost its second slash."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not (found := _URL.match(f"{text}/")) or Path(f"{found[1]}:").is_dir():
+        return None
+    return f"{found[1]}://{text[found.end() :]}"
 
 
 def local_folder(given: str | os.PathLike[str]) -> Path:
     """Expand `~`, and refuse a URL, which would otherwise become a local folder with a name like `s3:`."""
-    path = Path(given).expanduser()
-    if (url := _URL.match(f"{path}/")) and not Path(f"{url[1]}:").is_dir():
+    if url := as_url(given):
         raise UrlError(
-            f"{os.fspath(given)} is a URL, and Abreast cannot reach {url[1]}:// itself; use a folder that "
-            "all machines share, and copy files to and from it"
+            f"the folder for logs or traces is a URL ({url.partition('://')[0]}://), but those are appended "
+            "to as the run goes on; use a local folder, or a tracker that has a server"
         )
-    return path
+    return Path(given).expanduser()
 
 
 def real_location(path: Path) -> Path:
@@ -32,10 +39,11 @@ def real_location(path: Path) -> Path:
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
-def check_is_utf8(path: Path) -> None:
+def check_is_utf8(path: object) -> None:
     try:
         str(path).encode()
     except UnicodeEncodeError:
         raise CheckpointError(
-            f"the path {os.fsencode(path)!r} is not UTF-8, so safetensors cannot open files in it; rename it"
+            f"the path {os.fsencode(str(path))!r} is not UTF-8, so safetensors cannot open files in it; "
+            "rename it"
         ) from None

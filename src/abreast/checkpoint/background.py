@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 
+from abreast._util import exits
 from abreast.comm.signals import stop_request
 from abreast.launcher import running_saves
 
@@ -26,11 +27,13 @@ class BackgroundWrite:
         self._announcement.enter_context(running_saves.announced())
         threading.Thread(target=self._run, args=(write,), name="abreast saving", daemon=False).start()
         stop_request.delay_death_for(self._done)
+        exits.call_at_end(self._done.wait)
 
     def finish(self) -> Exception | None:
         """Wait for the write, and return its error, which the caller must then raise."""
         self._done.wait()  # not `Thread.join`, which marks the thread as ended if it is interrupted
         stop_request.stop_delaying_for(self._done)
+        exits.cancel(self._done.wait)
         _unreported.pop(self, None)
         return self._error
 

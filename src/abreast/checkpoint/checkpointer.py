@@ -3,27 +3,26 @@
 import contextlib
 import gc
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from abreast._util.paths import check_is_utf8, local_folder
+from abreast._util.paths import check_is_utf8
 from abreast.checkpoint.background import BackgroundWrite
 from abreast.checkpoint.format import catalog, decode
 from abreast.checkpoint.format.snapshot import Snapshot, State
 from abreast.checkpoint.format.staging import StagingBuffer
 from abreast.checkpoint.lineage import Lineage
-from abreast.checkpoint.storage import hidden_folders, use_newest, visibility
+from abreast.checkpoint.storage import Location, files, find_folder, hidden_folders, try_folder, use_newest
+from abreast.checkpoint.storage.buckets import check_bucket_exists
 from abreast.checkpoint.storage.manifests import Manifest
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.checkpoint.writer import CheckpointWriter
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.stages import GroupStages, StoreStages
 from abreast.errors import AbreastError, CheckpointError, check_count
-
-Location = str | os.PathLike[str]
 
 _LEVELS_SEARCHED = 3
 
@@ -73,31 +72,32 @@ class Checkpointer:
 
     def __init__(self, workers: WorkerGroup, lineage: Lineage | None = None) -> None:
         self.workers = workers
-        self._lineage = lineage or Lineage()
-        self._skipped: set[Path] = set()  # newer checkpoints that a load has passed over
+        self.lineage = lineage or Lineage()
+        self._skipped: set[AnyPath] = set()  # newer checkpoints that a load has passed over
         self._staging = StagingBuffer()
         self._writing: BackgroundWrite | None = None
 
     @_without_garbage_collection()
-    def save(self, contents: Saveable, root: Location, keep: int | None, wait: bool = True) -> Path:
+    def save(self, contents: Saveable, root: Location, keep: int | None, wait: bool = True) -> AnyPath:
         """Write a new checkpoint in `root`, prune to `keep`, and return the new one's path."""
         workers = self.workers
         with workers.fail_together(Call(Op.SAVE, "checking the folder")):
-            root = local_folder(root)
+            root = find_folder(root)
             check_is_utf8(root)
             if keep is not None:
                 check_count("keep", keep)
         models, rest = contents.collect()
-        rest["lineage"] = self._lineage.ids
+        rest["lineage"] = self.lineage.ids
         with workers.fail_together(Call(Op.SAVE), patient=True):
             snapshot = Snapshot(models, rest, contents.trained_weights(), workers.rank, workers.size)
             if not wait:
                 snapshot.detach(self._staging)
-        writer = CheckpointWriter(workers, root, snapshot, self._lineage, keep, self._skipped)
+        writer = CheckpointWriter(workers, root, snapshot, self.lineage, keep, self._skipped)
+        writer.begin(GroupStages(workers, Op.SAVE))
         if wait:
             writer.write(GroupStages(workers, Op.SAVE))
         else:
-            peers = StoreStages(workers, f"saving/{writer.target.id}")
+            peers = StoreStages(workers, f"saving/{writer.target.id}", range(workers.size))
 
             def write() -> None:
                 with contextlib.closing(peers):
@@ -126,34 +126,38 @@ class Checkpointer:
         """
         workers = self.workers
         with workers.fail_together(Call(Op.LOAD)):
-            root = local_folder(root)
+            root = find_folder(root)
 
-        def use(path: Path, manifest: Manifest) -> None:
+        def use(path: AnyPath, manifest: Manifest) -> None:
             state = restore(workers, contents, path, manifest)
             with workers.fail_together(Call(Op.LOAD, "continuing")):
                 if resumes and workers.rank == 0:
-                    self._lineage.continue_from(path, manifest, state.get("lineage"))
+                    self.lineage.continue_from(path, manifest, state.get("lineage"))
 
         if taken := use_newest(workers, root, catalog.candidates, catalog.read_manifest, use):
-            newer = itertools.takewhile(lambda path: path != taken, catalog.candidates(root))
-            self._skipped.update(path.resolve() for path in newer)
+            with workers.fail_together(Call(Op.LOAD, "listing what was skipped")):
+                candidates = catalog.candidates(root) if workers.rank == 0 else []
+            self._skipped.update(path.resolve() for path in itertools.takewhile(taken.__ne__, candidates))
             return True
         with workers.fail_together(Call(Op.LOAD, "checking"), patient=True):
             if workers.rank == 0:
                 _check_nothing_is_misplaced(root)
             elif catalog.newest_first(root):
-                raise visibility.not_shared(
-                    workers.rank, f"sees checkpoints in {root}, but worker 0 does not"
+                raise CheckpointError(
+                    f"worker {workers.rank} sees checkpoints in {root}, but worker 0, whose folder counts, "
+                    "does not; make that machine the first, or copy them there, or move them away"
                 )
         if not missing_ok:
             raise NoCheckpointError(f"there is no checkpoint in {root}; pass missing_ok=True to start afresh")
+        if resumes:  # the script will save there, and should not find out hours later that it cannot
+            try_folder(workers, root)
         return False
 
 
 def restore(
     workers: WorkerGroup,
     contents: Loadable,
-    path: Path,
+    path: AnyPath,
     manifest: Manifest,
     hooks: Callable[[], None] | None = None,
 ) -> State:
@@ -175,7 +179,7 @@ def restore(
 
 
 @contextlib.contextmanager
-def _blaming(path: Path, effect: str) -> Iterator[None]:
+def _blaming(path: AnyPath, effect: str) -> Iterator[None]:
     """Name the checkpoint when an object, such as an optimizer or a generator, refuses its saved state."""
     try:
         yield
@@ -188,17 +192,19 @@ def _blaming(path: Path, effect: str) -> Iterator[None]:
         ) from error
 
 
-def _check_nothing_is_misplaced(root: Path) -> None:
+def _check_nothing_is_misplaced(root: AnyPath) -> None:
     """Raise if a folder that seems to have no checkpoint hides one, behind a dead link or in a subfolder."""
-    for path in (root, *root.parents):
+    check_bucket_exists(root)
+    for path in (root, *root.parents) if isinstance(root, Path) else ():
         if path.is_symlink() and not path.exists():
             raise CheckpointError(
                 f"{path} is a link to {path.readlink()}, which does not exist; mount that, or remove the link"
             )
     for level in range(1, _LEVELS_SEARCHED + 1):
-        for manifest in sorted(root.glob("*/" * level + catalog.MANIFEST), reverse=True):
-            is_unfinished = any(map(hidden_folders.origin_of, manifest.relative_to(root).parts))
-            if not is_unfinished and manifest.with_name(catalog.TENSORS).exists():
+        found: Iterable[AnyPath] = root.glob("*/" * level + catalog.MANIFEST)
+        for manifest in sorted(found, key=str, reverse=True):
+            is_unfinished = any(map(hidden_folders.origin_of, files.name_within(root, manifest).split("/")))
+            if not is_unfinished and (manifest.parent / catalog.TENSORS).exists():
                 raise CheckpointError(
                     f"{root} has no checkpoint where run.save puts them, but {manifest.parent} is one; "
                     f"load that path, or move it out of {root} to start afresh"

@@ -12,6 +12,7 @@ from abreast.checkpoint.format.snapshot import Snapshot, State
 from abreast.checkpoint.lineage import Lineage
 from abreast.checkpoint.storage import files, finish_commits, manifests
 from abreast.checkpoint.storage.manifests import Manifest
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.checkpoint.writer import prune_own
 from abreast.comm import WorkerGroup
 from abreast.errors import CheckpointError
@@ -32,7 +33,7 @@ class _SharedLineage(Lineage):
 class CheckpointSlot:
     """Keeps one checkpoint in the folder `path`, and spares those of a `Run`. Nothing here communicates."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
 
     def save(self, contents: Saveable, device: torch.device) -> None:
@@ -56,7 +57,7 @@ class CheckpointSlot:
     def has_finite_checkpoint(self) -> bool:
         return any(map(manifests.is_finite, self._own_checkpoints().values()))
 
-    def candidates(self) -> list[Path]:
+    def candidates(self) -> list[AnyPath]:
         """List the checkpoints to try, newest first, after finishing the commit of a killed save."""
         finish_commits(self.path)
         paths = catalog.candidates(self.path)
@@ -65,7 +66,7 @@ class CheckpointSlot:
                 raise files.linked_folder(path)
         return paths
 
-    def verify_newest(self) -> tuple[Path, Manifest] | None:
+    def verify_newest(self) -> tuple[AnyPath, Manifest] | None:
         """Return the newest checkpoint, or None if there is none. Raises `Damaged` if it is not whole."""
         for path in self.candidates()[:1]:
             manifest = catalog.read_manifest(path)
@@ -76,12 +77,12 @@ class CheckpointSlot:
 
     def peek(self) -> State:
         """Decode the newest checkpoint without verifying it. The result is empty if none can be read."""
-        tried: list[Path] = []
+        tried: list[AnyPath] = []
         while (newest := catalog.newest_first(self.path)[:1]) not in ([], tried):
             with contextlib.suppress(CheckpointError):  # it is damaged, or another process has replaced it
                 return decode.read(newest[0], catalog.read_manifest(newest[0]))
             tried = newest
         return {}
 
-    def _own_checkpoints(self) -> dict[Path, Manifest]:
+    def _own_checkpoints(self) -> dict[AnyPath, Manifest]:
         return _SharedLineage().select_own(catalog.manifests_in(self.path))

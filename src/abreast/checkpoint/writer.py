@@ -1,26 +1,29 @@
 """The stages that take a snapshot to the disk: write a draft, commit it, and prune older checkpoints."""
 
+import contextlib
 import secrets
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from abreast.checkpoint.format import catalog
 from abreast.checkpoint.format.snapshot import Snapshot, WrittenFiles
 from abreast.checkpoint.lineage import Lineage
-from abreast.checkpoint.storage import Draft, manifests, prune, visibility, writing
+from abreast.checkpoint.storage import Draft, draft_in, files, manifests, prune, writing
 from abreast.checkpoint.storage.manifests import Manifest
-from abreast.comm import Call, Op, WorkerGroup
+from abreast.checkpoint.storage.relay import relayed
+from abreast.checkpoint.storage.remote import AnyPath
+from abreast.comm import WorkerGroup
 from abreast.comm.stages import Stages
 
 _WHAT = "a checkpoint"
 
 
 class NewCheckpoint(NamedTuple):
-    """The names that worker 0 chooses for a checkpoint, and tells the others."""
+    """The names that the leading worker chooses for a checkpoint, and tells the others."""
 
     name: str
     in_draft: str  # where its files are written, relative to the folder of checkpoints
+    token: str  # as in `Draft`
     id: str
     owner: str
     foreign: str  # the newest checkpoint of another run in the same folder, or ""
@@ -29,95 +32,104 @@ class NewCheckpoint(NamedTuple):
 class CheckpointWriter:
     """Writes one snapshot as a new checkpoint in `root`, and prunes the run's checkpoints there to `keep`.
 
-    All workers make it together, in the loop's thread. From then until `write` ends, worker 0 locks `root`.
+    All workers that have a part call `begin` and then `write`. Between the two, their leader locks `root`.
     The `skipped` checkpoints, given as resolved paths, do not count towards `keep`.
     """
 
     def __init__(
         self,
         workers: WorkerGroup,
-        root: Path,
+        root: AnyPath,
         snapshot: Snapshot,
         lineage: Lineage,
         keep: int | None,
-        skipped: Collection[Path],
+        skipped: Collection[AnyPath] = (),
     ) -> None:
-        self._rank, self._timeout = workers.rank, workers.watch.timeout
+        self._workers = workers
         self._root = root.absolute()  # the script may change its working directory meanwhile
-        self._snapshot, self._keep, self._skipped = snapshot, keep, skipped
-        self._draft: Draft | None = None  # only worker 0 has one
-        self._own_checkpoints: dict[Path, Manifest] = {}  # newest first
+        self._snapshot, self._lineage, self._keep, self._skipped = snapshot, lineage, keep, skipped
+        self._draft: Draft | None = None  # only the leader has one
+        self._own_checkpoints: dict[AnyPath, Manifest] = {}  # newest first
+        self._open = contextlib.ExitStack()
+
+    def begin(self, peers: Stages) -> None:
+        """Open the draft, and a way to it for the workers that do not see it."""
         try:
-            with workers.fail_together(Call(Op.SAVE, "making a folder"), patient=True), writing(root, _WHAT):
-                own = self._open_draft(lineage) if workers.rank == 0 else None
-            target = workers.all_gather_object(Call(Op.SAVE, "folder made"), own)[0]
+            target = peers.stage("making a folder", self._open_draft)[0]
             assert target is not None
             self.target = target
+            are_apart = peers.stage("looking at the folder", self._is_apart)
+            needs_relay = any(are_apart) if self._snapshot.leads else self._was_apart
+            self._view = self._open.enter_context(relayed(self._workers, self._root, target.id, needs_relay))
             if target.foreign:
-                lineage.warn_of_foreign(root / target.foreign)
+                self._lineage.warn_of_foreign(self._root / target.foreign)
         except BaseException:
-            self._close_draft()
+            self._open.close()
             raise
 
     def write(self, peers: Stages) -> None:
-        """Write, commit and prune. Every worker calls it, in the loop's thread or in the background."""
-        try:
-            everyone = peers.stage("writing", self._write_own_files)
-            peers.stage("publishing", lambda: self._commit(everyone))
-            peers.stage("checking", self._check_is_visible)
-            peers.stage("pruning", self._prune)
-        except Exception:
-            peers.stage("cleaning up", self._close_draft)
-            raise
-        finally:
-            self._close_draft()
+        """Write, commit and prune, in the loop's thread or in the background."""
+        with self._open:
+            try:
+                everyone = peers.stage("writing", self._write_own_files)
+                peers.stage("publishing", lambda: self._commit(everyone))
+                peers.stage("pruning", self._prune)
+            except Exception:
+                peers.stage("cleaning up", self._open.close)
+                raise
 
-    def _open_draft(self, lineage: Lineage) -> NewCheckpoint:
-        self._draft = draft = Draft(self._root)
-        draft.check_moves_folders()
-        found = catalog.manifests_in(self._root)
-        self._own_checkpoints = own = lineage.select_own(found)
-        name = catalog.next_name(self._root, self._snapshot.step)
-        (draft.path / name).mkdir()
-        in_draft = str((draft.path / name).relative_to(draft.home))
+    def _open_draft(self) -> NewCheckpoint | None:
+        if not self._snapshot.leads:
+            return None
+        with writing(self._root, _WHAT):
+            self._draft = draft = self._open.enter_context(self._make_draft())
+            draft.check_moves_folders()
+            found = catalog.manifests_in(self._root)
+            self._own_checkpoints = own = self._lineage.select_own(found)
+            name = self._choose_name()
+            folder = draft.for_large_files(f"{name}/{catalog.MANIFEST}") / name
         foreign = next((path.name for path in found if path not in own), "")
-        return NewCheckpoint(name, in_draft, secrets.token_hex(8), lineage.choose_owner(own), foreign)
+        in_draft, owner = files.name_within(draft.home, folder), self._lineage.choose_owner(own)
+        return NewCheckpoint(name, in_draft, draft.token, secrets.token_hex(8), owner, foreign)
+
+    def _make_draft(self) -> Draft:
+        return draft_in(self._root)
+
+    def _choose_name(self) -> str:
+        return catalog.next_name(self._root, self._snapshot.step)
+
+    def _is_apart(self) -> bool:
+        """Say whether this worker has files to write, and does not see the leader's folder."""
+        snapshot = self._snapshot
+        self._was_apart = snapshot.has_files and not (
+            snapshot.leads or (self._root / self.target.token).exists()
+        )
+        return self._was_apart
 
     def _write_own_files(self) -> WrittenFiles:
-        folder = self._root / self.target.in_draft
-        if self._snapshot.has_files:
-            visibility.await_path(folder, self._rank, self._timeout)
         with writing(self._root, _WHAT):
-            return self._snapshot.write(folder)
+            return self._snapshot.write(self._view / self.target.in_draft)
+
+    def _make_manifest(self, everyone: list[WrittenFiles]) -> Manifest:
+        return self._snapshot.make_manifest(self.target.id, self.target.owner, everyone)
 
     def _commit(self, everyone: list[WrittenFiles]) -> None:
         if self._draft is None:
             return
-        manifest = self._snapshot.make_manifest(self.target.id, self.target.owner, everyone)
+        manifest, folder = self._make_manifest(everyone), self._draft.path / self.target.name
         with writing(self._root, _WHAT):
-            catalog.write_manifest(self._root / self.target.in_draft, manifest)
+            folder.mkdir(exist_ok=True)
+            catalog.write_manifest(folder, manifest)
             self._draft.commit()
         self._own_checkpoints = {self._root / self.target.name: manifest} | self._own_checkpoints
-
-    def _check_is_visible(self) -> None:
-        """Raise unless this worker sees the new checkpoint. One that wrote files into it has shown that."""
-        if not self._snapshot.has_files:
-            path = self._root / self.target.name
-            visibility.await_path(path / catalog.MANIFEST, self._rank, self._timeout)
-            if catalog.read_manifest(path)["id"] != self.target.id:
-                raise visibility.not_visible(self._rank, path)
 
     def _prune(self) -> None:
         if self._keep is not None:
             prune_own(self._own_checkpoints, self._keep, self._skipped)
-        self._close_draft()
-
-    def _close_draft(self) -> None:
-        if self._draft is not None:
-            self._draft.close()
+        self._open.close()
 
 
-def prune_own(checkpoints: Mapping[Path, Manifest], keep: int, skipped: Collection[Path] = ()) -> None:
+def prune_own(checkpoints: Mapping[AnyPath, Manifest], keep: int, skipped: Collection[AnyPath] = ()) -> None:
     """Delete a run's checkpoints, given newest first, that are older than its `keep` newest usable ones."""
     paths = list(checkpoints)
     usable = [path for path in paths if path.resolve() not in skipped]

@@ -5,15 +5,14 @@ It starts no workers, and needs neither the models' code nor the memory to hold 
 
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from abreast._util.paths import local_folder
 from abreast.checkpoint.format import catalog, decode
-from abreast.checkpoint.storage import use_newest
+from abreast.checkpoint.storage import find_folder, use_newest
 from abreast.checkpoint.storage.manifests import Manifest
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.cli import output
 from abreast.comm import WorkerGroup
 from abreast.errors import CheckpointError
@@ -26,21 +25,20 @@ _warn = functools.partial(output.warn, _NAME)
 
 def main(argv: Sequence[str]) -> int:
     parser = output.CommandParser(_NAME, __doc__)
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="a folder of checkpoints, or one of them")
+    parser.add_argument("folder", metavar="FOLDER", help="a folder of checkpoints, or one of them")
     parser.add_argument(
         "out",
         metavar="OUT",
-        type=Path,
         help="a folder for model.safetensors, model_1.safetensors and so on, "
         "or a file whose name ends in .safetensors, for the first model alone",
     )
     args = parser.parse_args(argv)
     with output.errors_as_one_line(_NAME):
-        _export(local_folder(args.folder), local_folder(args.out))
+        _export(find_folder(args.folder), find_folder(args.out))
     return 0
 
 
-def _export(source: Path, out: Path) -> None:
+def _export(source: AnyPath, out: AnyPath) -> None:
     is_one_file = out.name.endswith(".safetensors")
     first = out if is_one_file else out / export_checkpoint.file_name(0)
     if first.parent.exists() and not first.parent.is_dir():
@@ -53,7 +51,7 @@ def _export(source: Path, out: Path) -> None:
         _warn(warning)
 
 
-def _write(first: Path, is_one_file: bool, path: Path, manifest: Manifest) -> None:
+def _write(first: AnyPath, is_one_file: bool, path: AnyPath, manifest: Manifest) -> None:
     """Write a checkpoint's first model as `first`, and unless `is_one_file`, its others beside that."""
     root, state = first.parent, decode.read(path, manifest)
     if not (num_models := len(state["models"])):

@@ -4,13 +4,12 @@ It changes nothing. The exit code is 1 if a checkpoint is damaged or cannot be r
 """
 
 import collections
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from abreast.checkpoint.format import catalog, decode
-from abreast.checkpoint.storage import Damaged, files, manifests
+from abreast.checkpoint.storage import Damaged, files, find_folder, manifests, pruning
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.cli import output
 from abreast.cli.output import counted
 from abreast.errors import CheckpointError
@@ -29,11 +28,10 @@ _Lines = Iterator[tuple[str, str]]  # the label and the text of each
 
 def main(argv: Sequence[str]) -> int:
     parser = output.CommandParser(_NAME, __doc__)
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="a folder of checkpoints, or one of them")
-    root = parser.parse_args(argv).folder.expanduser()
-    all_are_whole = True
+    parser.add_argument("folder", metavar="FOLDER", help="a folder of checkpoints, or one of them")
+    folder, all_are_whole = parser.parse_args(argv).folder, True
     with output.errors_as_one_line(_NAME):
-        for number, (path, verdict, lines) in enumerate(_examine_all(root)):
+        for number, (path, verdict, lines) in enumerate(_examine_all(find_folder(folder))):
             all_are_whole &= verdict == "whole"
             if number:
                 output.say("")
@@ -43,18 +41,18 @@ def main(argv: Sequence[str]) -> int:
     return 0 if all_are_whole else 1
 
 
-def _examine_all(root: Path) -> Iterator[tuple[Path, str, list[tuple[str, str]]]]:
+def _examine_all(root: AnyPath) -> Iterator[tuple[AnyPath, str, list[tuple[str, str]]]]:
     """Examine each checkpoint. Leave out those that are pruned meanwhile, and look again if all are."""
     is_any_left = False
     while not is_any_left:
         for path in catalog.checkpoints_at(root):
             verdict, lines = _examine(path)
-            if verdict == "whole" or os.path.lexists(path):
+            if verdict == "whole" or not pruning.is_gone(path):
                 is_any_left = True
                 yield path, verdict, lines
 
 
-def _examine(path: Path) -> tuple[str, list[tuple[str, str]]]:
+def _examine(path: AnyPath) -> tuple[str, list[tuple[str, str]]]:
     """Return the verdict on a checkpoint, and the lines that describe as much of it as can be trusted."""
     lines: list[tuple[str, str]] = []
     try:
@@ -70,7 +68,7 @@ def _examine(path: Path) -> tuple[str, list[tuple[str, str]]]:
     return "whole", [*lines, *_state_lines(state)]
 
 
-def _fault_lines(path: Path, manifest: dict[str, Any]) -> _Lines:
+def _fault_lines(path: AnyPath, manifest: dict[str, Any]) -> _Lines:
     for name, entry in manifest["files"].items():
         try:
             files.verify(path, name, entry)

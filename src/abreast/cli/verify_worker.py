@@ -18,7 +18,8 @@ import torch
 
 from abreast._util import shards
 from abreast._util.progress import Progress
-from abreast.checkpoint.checkpointer import Checkpointer, Loadable, Location, Saveable
+from abreast.checkpoint.checkpointer import Checkpointer, Loadable, Saveable
+from abreast.checkpoint.storage import Location
 from abreast.cli.verify_dropout import DropoutSwitch, wrap
 from abreast.cli.verify_evidence import EvidenceCollector
 from abreast.comm import Call, Op, WorkerGroup

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from abreast import _torch
-from abreast.comm import device_queue
+from abreast.comm import device_queue, ranges
 from abreast.comm.transport import Handle, Transport, as_bytes, done
 from abreast.comm.watch import POLL_SECONDS, Watch, log
 
@@ -76,6 +76,7 @@ class TorchTransport(Transport):
         self._tags = itertools.cycle(range(1 << 16))
         self._pid = os.getpid()
 
+    @ranges.collective
     def all_reduce(self, tensor: torch.Tensor) -> Handle:
         if tensor.numel() == 0:
             return done
@@ -88,6 +89,7 @@ class TorchTransport(Transport):
         self._count_all_reduce(tensor)
         return self._start(self._group.allreduce, [tensor])
 
+    @ranges.collective
     def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         pieces = [as_bytes(piece) for piece in flat.split(list(sizes))]
         self.bytes_sent += pieces[self.rank].nbytes * (self.size - 1)
@@ -112,6 +114,7 @@ class TorchTransport(Transport):
 
         return finish
 
+    @ranges.collective
     def reduce_scatter(self, output: torch.Tensor, rows: torch.Tensor) -> Handle:
         # gloo's own sums the whole of `rows`, and most Ascend chips cannot reduce float64.
         if self.name == "gloo" or (self.name == "hccl" and rows.dtype == torch.float64):
@@ -119,6 +122,7 @@ class TorchTransport(Transport):
         self.bytes_sent += output.nbytes * (self.size - 1)
         return self._start(_torch.reduce_scatter, self._group, output, rows.view(-1))
 
+    @ranges.collective
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
         sent, sent_sizes, packing = self._stage(inputs)
         received, received_sizes, unpacking = self._stage(outputs)
@@ -138,6 +142,7 @@ class TorchTransport(Transport):
 
         return finish
 
+    @ranges.collective
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
         frames = self._gather_bytes(len(message).to_bytes(8, "little") + message[: _FRAME - 8], _FRAME)
         lengths = [int.from_bytes(frame[:8], "little") for frame in frames]

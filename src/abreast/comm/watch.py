@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from abreast.comm import device_queue
+from abreast.comm import device_queue, ranges
 from abreast.comm.calls import OF_BACKWARD, SAME_STEPS, Call, Op
 from abreast.comm.status import (
     CallState,
@@ -59,6 +59,7 @@ class Watch:
         self.lap_state = LapState()
         self.furthest = LapState()  # of any worker, as far as the watchdog has heard
         self.follow: Callable[[int], None] | None = None  # serves laps, during a wait for a message
+        self.before_call: Callable[[], None] | None = None  # hears of each call and launch
         self._latest = CallState()  # one tuple, so that the watchdog reads it whole
         self._host_waits_since: float | None = None
         self._device_warning = (0.0, 0.0)  # when the wait began that was last warned of, and its length then
@@ -76,6 +77,8 @@ class Watch:
 
     def enter(self, call: Call, counted: bool = True) -> None:
         """Record the start of a call. Those that all workers make are counted, and must line up."""
+        if self.before_call is not None:
+            self.before_call()
         self.check()
         latest = self._latest
         self.num_script_calls += call.op not in OF_BACKWARD
@@ -89,6 +92,8 @@ class Watch:
 
     def begin_launch(self, num_workers: int) -> device_queue.Launch:
         """Record a collective of so many workers, which is about to go to the device."""
+        if self.before_call is not None:
+            self.before_call()
         self.check()
         # With laps, a worker may rightly be behind in its launches. `_follow_laps` judges that.
         if num_workers == len(self.global_ranks) and not self.lap_state.laps:
@@ -116,11 +121,12 @@ class Watch:
         self._host_waits_since = start = time.monotonic()
         warned_at = 0.0
         try:
-            while not poll(argument):
-                since = max(start, self._heard_at[0]) if self.patient else start
-                warned_at = self._judge_wait(time.monotonic() - since, warned_at)
-                self._follow_laps()
-                self.check()
+            with ranges.named("waiting in", self._latest.call):
+                while not poll(argument):
+                    since = max(start, self._heard_at[0]) if self.patient else start
+                    warned_at = self._judge_wait(time.monotonic() - since, warned_at)
+                    self._follow_laps()
+                    self.check()
         finally:
             self._host_waits_since, self.is_overdue = None, False
             self.wait_seconds += time.monotonic() - start

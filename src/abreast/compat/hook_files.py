@@ -13,7 +13,8 @@ from typing import NotRequired, TypedDict
 import torch
 
 from abreast.checkpoint.format.snapshot import State
-from abreast.checkpoint.storage import Damaged, Draft, files
+from abreast.checkpoint.storage import Damaged, Draft, draft_in, files
+from abreast.checkpoint.storage.remote import AnyPath, RemotePath
 
 SaveHook = Callable[[list[torch.nn.Module], list[State], str], object]
 
@@ -28,7 +29,11 @@ class HookListing(TypedDict):
 
 
 def write(
-    hooks: Sequence[SaveHook], models: list[torch.nn.Module], weights: list[State], draft: Path, state: Path
+    hooks: Sequence[SaveHook],
+    models: list[torch.nn.Module],
+    weights: list[State],
+    draft: Path,
+    state: AnyPath,
 ) -> None:
     """Run the hooks, which pop the `weights` that they save, and leave their files in the draft of `state`.
 
@@ -42,7 +47,7 @@ def write(
     files.sync_all(own.parent)
     _move_content(own, draft)
     if any(own.parent.iterdir()):
-        with Draft(state.parent, f"beside {draft}") as beside:
+        with draft_in(state.parent, f"beside {draft}") as beside:
             _move_content(own.parent, beside.path)
             beside.commit()
     else:
@@ -64,7 +69,7 @@ def drop_conflicts(draft: Draft, mains: Collection[str], replaces: bool) -> None
             path.unlink()
 
 
-def verify(state: Path, listing: HookListing) -> None:
+def verify(state: AnyPath, listing: HookListing) -> None:
     """Raise `Damaged` unless the hooks' files are those that belong to the checkpoint."""
     for name, checksum in listing["checksums"].items():
         path = files.inside(state, name)
@@ -76,10 +81,14 @@ def verify(state: Path, listing: HookListing) -> None:
             )
 
 
-def commit_waiting(state: Path, listing: HookListing) -> None:
+def commit_waiting(state: AnyPath, listing: HookListing) -> None:
     """Commit the files that a killed save has left in the folder which its checkpoint names, if any."""
-    if "draft" in listing and files.is_folder(waiting := files.inside(state, listing["draft"])):
-        with Draft(state) as draft:
+    if (
+        "draft" in listing
+        and isinstance(state, Path)
+        and files.is_folder(waiting := files.inside(state, listing["draft"]))
+    ):
+        with draft_in(state) as draft:
             shutil.copytree(waiting, draft.path, symlinks=True, dirs_exist_ok=True)
             files.sync_all(draft.path)
             draft.commit(obsolete=[waiting.parent])
@@ -91,8 +100,10 @@ def _move_content(source: Path, target: Path) -> None:
     source.rmdir()
 
 
-def _add_if_absent(source: Path, target: Path) -> bool:
+def _add_if_absent(source: Path, target: AnyPath) -> bool:
     """Give a file a second name, unless that is taken. Returns whether there is a file at `target` now."""
+    if isinstance(target, RemotePath):
+        return target.exists()
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, target)

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from abreast.checkpoint.format.tensor_files import TensorFile, replaced_weights
-from abreast.checkpoint.storage import Draft, files, writing
+from abreast.checkpoint.storage import draft_in, draft_of, files, writing
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.errors import CheckpointError
 
 Weights = dict[str, torch.Tensor]
@@ -39,7 +40,7 @@ def check_can_save(state: Mapping[str, object], folder: str | os.PathLike[str]) 
             )
 
 
-def save(state: Weights, folder: Path, max_bytes: int, safe: bool) -> None:
+def save(state: Weights, folder: AnyPath, max_bytes: int, safe: bool) -> None:
     """Write the weights in files of at most `max_bytes`, which replace those of an earlier call together."""
     stem, suffix = ("model", ".safetensors") if safe else ("pytorch_model", ".bin")
     shards = _cut(state, max_bytes, keep_tied=not safe)
@@ -47,12 +48,12 @@ def save(state: Weights, folder: Path, max_bytes: int, safe: bool) -> None:
     names = names if len(shards) > 1 else [stem + suffix]
     with (
         writing(folder, "a model"),
-        Draft.of(folder, "a model") as draft,
+        draft_of(folder, "a model") as draft,
         writing(folder, "a model", draft.path),
     ):
         for name, shard in zip(names, shards, strict=True):
             if safe:
-                files.write(draft.path / name, TensorFile(shard).chunks())
+                TensorFile(shard).write(draft.path / name)
             else:
                 torch.save(shard, draft.path / name)
                 files.sync(draft.path / name)
@@ -65,19 +66,23 @@ def save(state: Weights, folder: Path, max_bytes: int, safe: bool) -> None:
         draft.commit(obsolete=replaced_weights(folder, draft.path))
 
 
-def replace_file(path: Path, write: Callable[[Path], None]) -> None:
+def replace_file(path: AnyPath, write: Callable[[Path], None]) -> None:
     """Have `write` make a file, and commit it as `path`.
 
     A path that cannot be replaced, such as a device or a file in a read-only folder, is written in place.
     """
     folder, name = path.resolve().parent, path.resolve().name
-    if path.exists() and not (path.is_file() and os.access(folder, os.W_OK)):
+    if isinstance(path, Path) and path.exists() and not (path.is_file() and os.access(str(folder), os.W_OK)):
         write(path)
         return
-    with writing(folder, name), Draft(folder, f"writing {name}") as draft, writing(folder, name, draft.path):
+    with (
+        writing(folder, name),
+        draft_in(folder, f"writing {name}") as draft,
+        writing(folder, name, draft.path),
+    ):
         write(draft.path / name)
         files.sync(draft.path / name)
-        if path.exists():
+        if isinstance(path, Path) and path.exists():
             shutil.copymode(path, draft.path / name)
         draft.commit()
 

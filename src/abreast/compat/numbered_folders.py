@@ -1,12 +1,11 @@
 """The folders `checkpoint_N` of `automatic_checkpoint_naming`."""
 
 import re
-from pathlib import Path
 
-from abreast._util.paths import local_folder
 from abreast.checkpoint import storage
 from abreast.checkpoint.format import catalog
 from abreast.checkpoint.storage import manifests
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.compat.options import ProjectConfiguration
 from abreast.errors import warn
 
@@ -21,10 +20,10 @@ class NumberedFolders:
         self.project = project
 
     @property
-    def root(self) -> Path:
-        return local_folder(self.project.project_dir or ".") / "checkpoints"
+    def root(self) -> AnyPath:
+        return storage.find_folder(self.project.project_dir or ".") / "checkpoints"
 
-    def choose_next(self, rank: int) -> Path:
+    def choose_next(self, rank: int) -> AnyPath:
         path, finished = self.root / f"checkpoint_{self.project.iteration}", self._finished()
         if rank == 0 and path in self._within_limit(list(finished.values())):
             warn(
@@ -34,7 +33,7 @@ class NumberedFolders:
             )
         return path
 
-    def prune(self, saved: Path) -> None:
+    def prune(self, saved: AnyPath) -> None:
         """Apply `total_limit`. The main process calls it after a save."""
         finished = self._finished()
         others = [path for path in finished.values() if path != saved]
@@ -48,14 +47,14 @@ class NumberedFolders:
                 f"project_configuration.iteration = {max(finished) + 1}, or use another project_dir"
             )
 
-    def newest_first(self) -> list[Path]:
+    def newest_first(self) -> list[AnyPath]:
         storage.finish_commits(self.root)
         return list(reversed(self._finished().values()))
 
     def continue_after_highest(self) -> None:
         self.project.iteration = max(self._finished(), default=-1) + 1
 
-    def _finished(self) -> dict[int, Path]:
+    def _finished(self) -> dict[int, AnyPath]:
         """Return the finished folders by number, lowest first."""
         found = []
         for path in self.root.glob("checkpoint_*"):
@@ -63,11 +62,11 @@ class NumberedFolders:
                 found.append((int(match[1]), path))
         return dict(sorted(found))
 
-    def _within_limit(self, paths: list[Path]) -> list[Path]:
+    def _within_limit(self, paths: list[AnyPath]) -> list[AnyPath]:
         """Pick the last folders, as many as `total_limit` allows beside a new one."""
         limit = self.project.total_limit
         return paths[max(len(paths) - limit + 1, 0) :] if limit else paths
 
 
-def _is_finite(state: Path) -> bool:
+def _is_finite(state: AnyPath) -> bool:
     return any(map(manifests.is_finite, catalog.manifests_in(state).values()))

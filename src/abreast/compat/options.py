@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from abreast._util.paths import local_folder
+from abreast.checkpoint.storage import find_folder
 from abreast.compression import PowerSGD
 from abreast.errors import check_choice
 
@@ -195,7 +196,9 @@ class ProjectConfiguration:
         self.set_directories(self.project_dir)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("project_dir", "logging_dir") and value is not None:
+        if name == "project_dir" and value is not None:
+            find_folder(value)
+        elif name == "logging_dir" and value not in (None, self.project_dir):  # that is refused only if used
             local_folder(value)
         super().__setattr__(name, value)
 

@@ -1,7 +1,6 @@
 """What `save_state` puts into a checkpoint, and how `load_state` checks and restores it."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 
@@ -12,6 +11,7 @@ from abreast.checkpoint.format.snapshot import State
 from abreast.checkpoint.state import compressors
 from abreast.checkpoint.state.checks import check_equal, check_tensors, explained
 from abreast.checkpoint.state.optimizers import match_memory_format
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.comm import WorkerGroup
 from abreast.compat import hook_files
 from abreast.compat.prepared_objects import PreparedObjects
@@ -71,7 +71,7 @@ class StateLoader:
     """Restores the main process's checkpoint on every process, and its random generators on the main one."""
 
     def __init__(
-        self, prepared: PreparedObjects, root: Path, hooks: Sequence[LoadHook], strict: bool
+        self, prepared: PreparedObjects, root: AnyPath, hooks: Sequence[LoadHook], strict: bool
     ) -> None:
         self._prepared, self._hooks, self._strict = prepared, hooks, strict
         self._root, self._workers = root, prepared.workers

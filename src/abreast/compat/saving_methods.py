@@ -9,8 +9,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from abreast._torch.compiler import uncompiled
-from abreast._util.paths import local_folder
 from abreast._util.stateful import Stateful
+from abreast.checkpoint.storage import find_folder
 from abreast.compat import model_files
 from abreast.compat.forwarded import Forwarded
 from abreast.compat.hook_files import SaveHook
@@ -89,7 +89,7 @@ class SavingMethods(ProcessMethods):
         max_bytes = model_files.parse_size(max_shard_size)
         model_files.check_can_save(state, save_directory)
         if self.is_main_process:
-            model_files.save(state, local_folder(save_directory), max_bytes, safe_serialization)
+            model_files.save(state, find_folder(save_directory), max_bytes, safe_serialization)
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
         return (unwrapped(model) if unwrap else model).state_dict()
@@ -104,7 +104,7 @@ class SavingMethods(ProcessMethods):
                 torch.save(obj, file)
 
         if self.is_main_process and isinstance(f, (str, os.PathLike)):
-            model_files.replace_file(local_folder(f), write)
+            model_files.replace_file(find_folder(f), write)
         elif self.is_main_process:
             write(f)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from abreast import trackers
-from abreast._util.paths import local_folder
+from abreast._util.paths import as_url, local_folder
 from abreast.compat import environment
 from abreast.compat.options import unsupported
 from abreast.compat.state import PartialState
@@ -97,9 +97,9 @@ class TrackerSet:
         self._finish([tracker for tracker in self.started if tracker not in added])
         self.started.clear()
         self._finished.clear()
-        folder = Path(root or "logs", project).expanduser()
-        if "tensorboard" in self.chosen or "jsonl" in self.chosen:
-            local_folder(root or folder)
+        if root and ("tensorboard" in self.chosen or "jsonl" in self.chosen):
+            local_folder(root)
+        folder = Path(root if root and not as_url(root) else "logs", project).expanduser()
         for choice in (*added, *self.chosen):
             tracker = _make(choice, project, folder, options) if isinstance(choice, str) else choice
             with _explaining(tracker, "start"):

@@ -1,6 +1,6 @@
 """What is known about a batch once it has been handed to the loop."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from abreast.data.plan import Chunk
 
@@ -22,6 +22,8 @@ class BatchInfo(NamedTuple):
     places: tuple[int, ...] | None = None  # as `Batch.row_places`, if shares are not in the batch's order
     batch_size: int = 0  # of the global batch, if it was cut into samples
     work: float = 0.0  # of a micro-batch
+    tokens: int = 0  # of its real samples; 0 if it is no text, or comes in micro-batches
+    indices: tuple[Any, ...] | None = None  # as in `Batch`
 
     @property
     def name(self) -> tuple[int, int, int, int]:

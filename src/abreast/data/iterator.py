@@ -93,7 +93,7 @@ class TurnIterator(abc.ABC, Generic[T]):
         is_ragged = source.plan.tail == "ragged"
         running = self._pass = self._pass or self._begin()
         listener.end_turn(running)
-        listener.synchronize()
+        listener.ask_for_turn(running)
         while True:
             if is_ragged and source.shared and self._turn is not None and not self._turn.smallest:
                 listener.wait_for_joined()  # those who sat that turn out catch up

@@ -62,11 +62,6 @@ class Lengths:
             return self._table[items].tolist()  # type: ignore[no-any-return]
         return [self._measure(self._function, sample) for sample in items]
 
-    @property
-    def identity(self) -> object:
-        """A key that is equal for loaders whose samples are dealt alike."""
-        return self.checksum if self._function is None else self._function
-
     def check_all_fit(self, max_tokens: int) -> None:
         dealing.check_budget(self._table.max(initial=0), max_tokens)
 

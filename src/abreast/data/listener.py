@@ -37,8 +37,11 @@ class LoopListener(Protocol):
     def end_turn(self, running: Pass) -> None:
         """Take note that the loop has left a turn. It must not communicate, since a finalizer may call it."""
 
+    def ask_for_turn(self, running: Pass) -> None:
+        """Take note that the loop wants the next turn, and communicate as `synchronize` does."""
+
     def synchronize(self) -> None:
-        """Communicate what the two methods above have left to do. Every worker calls it."""
+        """Communicate what leaving micro-batches or a turn has left to do. Every worker calls it."""
 
     def wait_for_joined(self) -> None:
         """Inside `join()`, wait until every worker has come here, and make them all hold the same state."""

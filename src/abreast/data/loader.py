@@ -82,6 +82,14 @@ class Loader:
         return latest.info.num_real
 
     @property
+    def indices(self) -> list[Any] | None:
+        """The data set's indices of the real samples in the batch that it yielded last; None for a stream."""
+        latest = self._position.latest
+        if not self._position.source.maker.has_indices:
+            return None
+        return [] if latest is None or latest.info is None else list(latest.info.indices or ())
+
+    @property
     def epoch(self) -> int:
         """The number of the epoch that is running, or else of the next one."""
         return self._position.read_epoch()

@@ -141,6 +141,8 @@ class Pass:
             turn.smallest,
             places=places,
             batch_size=turn.batch_size,
+            tokens=turn.batches[0].tokens if len(turn.batches) == 1 else 0,
+            indices=_indices_of(turn.batches),
         )
         return self.info
 
@@ -154,6 +156,8 @@ class Pass:
             chunk=batch.chunk,
             places=_places_of([batch]),
             work=batch.work,
+            tokens=batch.tokens,
+            indices=batch.indices,
         )
         return self.info
 
@@ -178,3 +182,9 @@ def _places_of(batches: list[Batch]) -> tuple[int, ...] | None:
     if not batches or batches[0].places is None:
         return None
     return tuple(place for batch in batches for place in batch.row_places)
+
+
+def _indices_of(batches: list[Batch]) -> tuple[object, ...] | None:
+    if len(batches) == 1 or not batches or batches[0].indices is None:
+        return batches[0].indices if batches else None
+    return tuple(index for batch in batches for index in batch.indices or ())

@@ -182,23 +182,27 @@ class Position:
 
     # Checkpoints
 
-    def place(self, scheduled_epochs: Collection[object]) -> Place:
-        """Return where a resumed run goes on. `scheduled_epochs` has each scheduler's count of steps."""
+    def place(self, scheduled_epochs: Collection[object], is_saved: bool) -> Place:
+        """Return where a resumed run goes on. `scheduled_epochs` has each scheduler's count of steps.
+
+        Only a place that `is_saved`, and not merely kept at hand, is warned of.
+        """
         self._remember_reading_ahead()
-        current, self._saved_at = self._pass_to_resume(), None
+        current, self._saved_at = self._pass_to_resume(), None if is_saved else self._saved_at
         if current is None and (loaded := self._pending_place) is not None and self._survives_looks(loaded):
             return loaded
         if current is None or (
             self._has_ended(current) and not self._awaits_scheduler(current, scheduled_epochs)
         ):
             return Place(self._next_epoch(), source=self.source.state_dict(None, 0))
-        if current is not self._passes[-1] and self._passes[-1].active and not current.active:
+        if is_saved and current is not self._passes[-1] and self._passes[-1].active and not current.active:
             warn(
                 "the loop has read ahead into the next epoch, whose order a resumed run will draw anew; "
                 "save at another update, or read ahead within each epoch"
             )
         position, turn = self._reached(current)
-        self._saved_at = (current, turn)
+        if is_saved:
+            self._saved_at = (current, turn)
         source = self.source.state_dict(current.trace, current.position - position)
         return Place(current.epoch, position, turn, source, current.draws.state_dict())
 

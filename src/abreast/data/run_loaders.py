@@ -60,6 +60,10 @@ class RunLoaders:
                 self.positions[trained.source.number].begin_training(trained)
         self.order.after_backward()
 
+    def count_seconds(self) -> float:
+        """Add up the time that the loaders have spent on loading."""
+        return sum(position.source.seconds for position in self.positions)
+
     def release(self) -> None:
         for position in self.positions:
             position.source.release()

@@ -57,10 +57,11 @@ class ShardedStreamSource(Source):
             )
 
     def fingerprint(self) -> dict[str, Any]:
-        """Take a checksum of the stream's lists and seeds. Of a path, only the file's name counts."""
+        """Take a checksum of the stream's lists and seeds. Each machine may keep the files elsewhere."""
         settings = [*vars(self.dataset).values(), *huggingface.shard_settings(self.dataset)]
         items = leaves([own for own in settings if isinstance(own, (list, tuple))])
-        names = [os.path.basename(own) if isinstance(own, (str, os.PathLike)) else own for own in items]
+        paths = [os.fspath(own) for own in items if isinstance(own, (str, os.PathLike))]
+        names = [own for own in items if not isinstance(own, (str, os.PathLike))] + _without_folder(paths)
         return {"the order of the shards, or the seed of their shuffle,": mark_of(names).to_bytes(4)}
 
     def must_agree(self, micro: int | None) -> bool:
@@ -180,6 +181,14 @@ def merged_lanes(state: dict[str, Any], everyone: Sequence[dict[str, Any]]) -> d
         n: place for own in alike for n, place in (own["source"]["trace"] or {"lanes": {}})["lanes"].items()
     }
     return state | {"source": state["source"] | {"trace": {"lanes": lanes}}}
+
+
+def _without_folder(texts: list[str]) -> list[str]:
+    """Take from those texts that are paths the folder which they all lie in."""
+    paths = [text for text in texts if "/" in text]
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    common = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+    return [text.split("/", common)[-1] for text in texts]
 
 
 def _count_shards(stream: Any, num_readers: int) -> int:

@@ -29,7 +29,7 @@ from abreast.data.seeds import Draws, Seeds
 from abreast.data.source import Place
 from abreast.errors import AbreastError
 
-_DECISIONS = 8  # the random words that a loop may use to choose a branch, which is best done alike on all
+_DECISIONS = 64  # the random words that a loop may use for branches and factors, which are best alike on all
 
 
 class Sharer:
@@ -81,7 +81,7 @@ class Sharer:
             self._passes[trains] = running
             listener.begin_pass(running)
         listener.end_turn(running)
-        listener.synchronize()
+        listener.ask_for_turn(running)
         self._generators.enter(running)
         turn, self._own = running.next_turn(), running
         assert turn is not None
@@ -143,9 +143,9 @@ class Sharer:
             if rng.has_drawn_more_than(_DECISIONS, name, before, now):
                 self._after_forward = None
                 raise AbreastError(
-                    f"{library} has drawn random numbers between two forwards of one run.share, and they are "
-                    "the same on all workers. Draw noise with torch, or for the global batch before "
-                    "run.share. For anything else, use a generator of your own"
+                    f"{library} has drawn random numbers between two forwards of one run.share, where its "
+                    "generator is kept alike on all workers. Draw noise with torch, or for the global batch "
+                    "before run.share. For anything else, use a generator of your own"
                 )
 
     def around_draw(self, is_for_share: bool, size: int | None) -> contextlib.AbstractContextManager[None]:

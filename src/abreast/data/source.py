@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from abreast._util import rng
 from abreast._util.rng import AnyGenerator
@@ -71,7 +78,8 @@ class Source(abc.ABC):
         self.is_given = False  # whether the script makes the batches, and gives them to `run.share`
         self.has_stock_order = False  # whether torch's own samplers make it
         self.whole = loader.batch_sampler is None
-        self.maker = TurnMaker(plan, loader.collate_fn, self.whole, lengths)
+        has_indices = not isinstance(self.dataset, IterableDataset)
+        self.maker = TurnMaker(plan, loader.collate_fn, self.whole, lengths, has_indices)
         self.lead = (loader.prefetch_factor or 0) * loader.num_workers + 2  # more turns than it deals ahead
         self.shared = plan.split != "none"  # whether all workers go through the same batches
         self.samplers = sampler_chain(loader)

@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from abreast import _torch
-from abreast._util.nested import children, copy_containers, leaves, rebuild
+from abreast._util.nested import children, copy_containers, leaves, rebuild, tensors_in
 from abreast.data.device_copy import DeviceCopy
 from abreast.data.plan import Chunk, Piece
 from abreast.errors import AbreastError
@@ -28,11 +29,16 @@ class Batch:
     chunk: Chunk | None = None
     places: list[int] | None = None  # as in `Piece`; a collate function that drops samples makes them UNKNOWN
     work: float = 0.0
+    indices: tuple[Any, ...] | None = None  # of its real samples, in a data set that has indices
     device_copy: DeviceCopy | None = None  # of its data, once that has been started
 
     @property
     def weight(self) -> int:
         return 0 if self.filler else self.size
+
+    @property
+    def tokens(self) -> int:
+        return count_tokens(self.data) * self.num_real // max(self.size, 1)
 
     @property
     def number(self) -> int | None:
@@ -63,7 +69,9 @@ class Batch:
 
     def repeated(self, filler: bool) -> "Batch":
         places = None if self.places is None else list[int]()
-        return Batch(copy.deepcopy(self.data), self.size, 0, filler, self.chunk, places, self.work)
+        return Batch(
+            copy.deepcopy(self.data), self.size, 0, filler, self.chunk, places, self.work, self.indices and ()
+        )
 
 
 @dataclass(slots=True)
@@ -121,6 +129,21 @@ def count_samples(batch: Any) -> int:
         return len(batch)
     lists = [item for item in (children(batch) or {}).values() if isinstance(item, (list, tuple))]
     return len(lists[0]) if lists else len(batch) if isinstance(batch, tuple) else 1
+
+
+def count_tokens(batch: Any) -> int:
+    """Count a batch's tokens: those of its `attention_mask` if that is on the host, or else all of its ids.
+
+    The ids are its `input_ids`, or else its first tensor if that is a table of integers.
+    """
+    fields = batch if isinstance(batch, Mapping) else {}
+    if isinstance(mask := fields.get("attention_mask"), torch.Tensor) and mask.is_cpu and mask.ndim == 2:
+        return int(np.count_nonzero(mask.bool().numpy()))
+    if isinstance(ids := fields.get("input_ids"), torch.Tensor):
+        return ids.numel()
+    first = next(iter(tensors_in(batch)), None)
+    is_ids = first is not None and first.ndim == 2 and first.dtype in (torch.int32, torch.int64)
+    return first.numel() if first is not None and is_ids else 0
 
 
 def take_rows(value: Any, size: int, rows: slice) -> Any:

@@ -1,6 +1,7 @@
 """Making a worker's turn of its share: dealing it anew where the pass asks for that, and collating it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from abreast._util import rng
@@ -15,6 +16,18 @@ Read = Callable[[list[Any]], Any]
 """Takes a share's items to samples. A stream's items are samples already."""
 
 
+@dataclass
+class _Loaded:
+    """An item whose sample has been read before the batch is dealt."""
+
+    index: Any
+    sample: Any
+
+
+def _unwrapped(items: list[_Loaded]) -> list[Any]:
+    return [item.sample for item in items]
+
+
 class TurnMaker(NamedTuple):
     """Works in this process, or in a loader worker."""
 
@@ -22,6 +35,7 @@ class TurnMaker(NamedTuple):
     collate: Collate
     is_whole: bool  # whether each item is a ready-made batch
     lengths: Lengths | None
+    has_indices: bool  # whether the items are those of a map-style data set
 
     def make(self, share: Share, read: Read, cut: Cut, seed: int, speeds: tuple[float, ...]) -> Turn:
         """Make a turn. The global generators must have been seeded with `seed`."""
@@ -30,9 +44,10 @@ class TurnMaker(NamedTuple):
         (batch,), lengths = share.neighbours, None
         if self.lengths is not None:
             if self.lengths.needs_samples:
-                batch, read = _samples_of(batch, read), list
+                samples = _samples_of(batch, read)
+                batch, read = list(map(_Loaded, batch, samples)), _unwrapped
                 rng.seed_all(rng.derive(seed, self.plan.rank))  # all workers have read them alike
-            lengths = self.lengths.of(batch)
+            lengths = self.lengths.of(samples if self.lengths.needs_samples else batch)
         own = dealing.deal(len(batch), lengths, cut, speeds).share(batch, self.plan.rank, share.position)
         turn = self.collated(own, read, cut, seed)
         turn.mark = hash((tuple(lengths or ()), speeds))
@@ -42,9 +57,13 @@ class TurnMaker(NamedTuple):
         batches: list[Batch] = []
         for piece in planning.pieces(share, None if self.is_whole else cut.size, self.plan.tail):
             if self.is_whole:
-                batches += cut_ready_made(self.collate(read(piece.items[:1])[0]), piece, cut.size)
+                new = cut_ready_made(self.collate(read(piece.items[:1])[0]), piece, cut.size)
             else:
-                batches.append(load_piece(read, self.collate, piece, share, seed))
+                new = [load_piece(read, self.collate, piece, share, seed)]
+            for batch in new if self.has_indices else ():
+                real = piece.items[: piece.num_real if batch.num_real else 0]
+                batch.indices = tuple(item.index if type(item) is _Loaded else item for item in real)
+            batches += new
         sizes, batch_size = (share.smallest, share.largest, share.most_pieces), len(share.neighbours[0])
         return Turn(batches, share.position, *sizes, share.position, batch_size)
 

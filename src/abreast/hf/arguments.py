@@ -10,7 +10,7 @@ from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
 
-from abreast._util.paths import local_folder
+from abreast.checkpoint.storage import RemotePath, find_folder
 from abreast.errors import check_count, warn
 from abreast.hf.overrides import environment
 from abreast.launcher.slurm_mpi import scheduler_environment
@@ -24,7 +24,7 @@ _REFUSED = {
     "fsdp": _SHARD,
     "parallelism_config": 'leave it out, and pass run_options={"tensor_parallel": N} to split layers',
     "auto_find_batch_size": "set per_device_train_batch_size, which one worker cannot change alone",
-    "save_on_each_node": "leave it out, and give output_dir a folder that all machines share",
+    "save_on_each_node": "leave it out; the other machines need no copy of worker 0's output_dir",
     "enable_jit_checkpoint": "have a callback set control.should_save when trainer.run.should_stop is true",
 }
 _GENERATE_IN_THEIR_STEP = ("GKDTrainer", "OnlineDPOTrainer")
@@ -63,8 +63,14 @@ def connect(args: TrainingArguments) -> None:
         args._setup_devices  # noqa: B018
 
 
+def check_output_dir(args: TrainingArguments) -> None:
+    if isinstance(find_folder(args.output_dir), RemotePath) and args.push_to_hub:
+        raise ValueError(
+            "push_to_hub does not go with a URL as output_dir; use a local folder, or push later"
+        )
+
+
 def check(args: TrainingArguments, run_options: Mapping[str, Any]) -> None:
-    local_folder(args.output_dir)
     for name, cure in _REFUSED.items():
         if getattr(args, name, None):
             raise ValueError(f"abreast.hf cannot honour {name}; {cure}")

@@ -15,14 +15,23 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from abreast._util import rng, shards
 from abreast._util.parameters import are_finite, trained
-from abreast._util.paths import local_folder
+from abreast.checkpoint.format import catalog
 from abreast.checkpoint.format.tensor_files import replaced_weights
-from abreast.checkpoint.storage import files, shared_draft, writing
+from abreast.checkpoint.storage import (
+    AnyPath,
+    Location,
+    RemotePath,
+    files,
+    find_folder,
+    shared_draft,
+    writing,
+)
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import warn
 from abreast.hf import checkpoint_folders
 from abreast.hf.checkpoint_folders import OPTIMIZER, OUTSIDE, PLACE, RANDOM
 from abreast.hf.epochs import TrainerEpochs, TrainerPlace, set_random
+from abreast.hf.mirror import OutputMirror
 from abreast.hf.overrides import replaced
 from abreast.run import supervision
 from abreast.run.run import Run
@@ -70,7 +79,11 @@ class CheckpointMixin:
     optimizer: Any
     lr_scheduler: Any
     save_model: Callable[..., None]
-    _just_saved: Path | None = None
+    _mirror: OutputMirror
+    _after_on_save: contextlib.ExitStack | None = None  # what is left to do for the latest checkpoint
+    _written_at: AnyPath | None = None  # where the workers write their parts of the running one
+    _saved_last: AnyPath | None = None
+    _resumed: AnyPath | None = None  # of which the stock methods may get a local copy
 
     @property
     def _stock(self) -> Any:
@@ -80,14 +93,17 @@ class CheckpointMixin:
         """Have the stock method write into a draft, and leave what concerns other checkpoints to us."""
         if not supervision.current().keeps_checkpoints():
             return
+        self._accept_changes_to_checkpoint()
         self.run.integration.check_replicas()
         output_dir, workers = self._stock._get_output_dir(trial), self.run.integration.workers
-        root = local_folder(output_dir)
+        root = self._mirror.real(output_dir)
         final = root / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         best = root / f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
         weights = trained(self.model.parameters(), [self.optimizer] if self.optimizer else [])
         is_finite = are_finite(weights, workers.rank, workers.size)
-        finite = workers.all_gather_object(Call(Op.SAVE, "finite"), is_finite)
+        with workers.fail_together(Call(Op.SAVE, "looking for the best")):
+            has_best = best == final or (self.run.is_main and best.exists())
+        everyone = workers.all_gather_object(Call(Op.SAVE, "finite"), (is_finite, has_best))
         save_model = self.save_model
 
         def save_model_together(*args: Any, **options: Any) -> None:
@@ -100,24 +116,34 @@ class CheckpointMixin:
             with workers.fail_together(Call(Op.SAVE, "checking the folder")):
                 if draft is not None:
                     draft.check_moves_folders()
+                    draft.for_large_files(f"{final.name}/{checkpoint_folders.MANIFEST}")
             with (
                 workers.fail_together(Call(Op.SAVE, "writing"), patient=True),
                 writing(root, _WHAT, partial),
                 replaced(
-                    self, _get_output_dir=lambda trial=None: str(partial), save_model=save_model_together
+                    self,
+                    _get_output_dir=lambda trial=None: str(partial),
+                    save_model=save_model_together,
+                    _written_at=final if isinstance(final, RemotePath) else written,
                 ),
                 replaced(self.args, push_to_hub=False, save_total_limit=None),
                 replaced(self.state, best_global_step=None),
             ):
                 self._stock._save_checkpoint(model, trial)
             with workers.fail_together(Call(Op.SAVE, "publishing"), patient=True), writing(root, _WHAT):
-                if best == final or best.exists():
-                    self.state.best_model_checkpoint = os.path.join(output_dir, best.name)
+                if everyone[0][1]:
+                    is_remote = isinstance(best, RemotePath)
+                    self.state.best_model_checkpoint = (
+                        str(best) if is_remote else os.path.join(output_dir, best.name)
+                    )
+                self._after_on_save = later = contextlib.ExitStack()
                 if draft is not None:
                     self._describe(written)
-                    checkpoint_folders.seal(written, all(finite.values()))
+                    checkpoint_folders.seal(written, all(finite for finite, _ in everyone.values()))
                     draft.commit(obsolete=checkpoint_folders.replaced_files(final, written))
-        self._just_saved = final
+                    later.enter_context(self._mirror.showing(final, written))
+                    later.callback(self._accept_changes, final)
+        self._saved_last = final.absolute()
         if self.args.push_to_hub:
             self._stock._push_from_checkpoint(str(final))
         with workers.fail_together(Call(Op.SAVE, "pruning"), patient=True):
@@ -126,27 +152,32 @@ class CheckpointMixin:
 
     def _accept_changes_to_checkpoint(self) -> None:
         """Update the manifest after `on_save`, since what subclasses and callbacks change is no damage."""
-        checkpoint, self._just_saved = self._just_saved, None
-        if checkpoint is not None:
+        later, self._after_on_save = self._after_on_save, None
+        if later is not None:
             workers = self.run.integration.workers
             workers.barrier(Call(Op.SAVE, "after on_save"))
-            with workers.fail_together(Call(Op.SAVE, "manifest"), patient=True), writing(checkpoint, _WHAT):
-                if self.run.is_main:
-                    checkpoint_folders.accept_changes(checkpoint)
+            with workers.fail_together(Call(Op.SAVE, "manifest"), patient=True):
+                later.close()
+
+    def _accept_changes(self, checkpoint: AnyPath) -> None:
+        if isinstance(local := self._mirror.local(checkpoint), Path):
+            with writing(checkpoint, _WHAT):
+                checkpoint_folders.accept_changes(local)
 
     def _describe(self, checkpoint: Path) -> None:
         self.state.save_to_json(checkpoint / TRAINER_STATE_NAME)
-        place = {"global_batch_size": self.global_batch_size}
-        if self._epochs is not None:
-            place |= self._epochs.place._asdict()
-        (checkpoint / PLACE).write_text(json.dumps(place))
+        (checkpoint / PLACE).write_text(json.dumps(self._place()))
+
+    def _place(self) -> dict[str, Any]:
+        place = {} if self._epochs is None else self._epochs.place._asdict()
+        return {"global_batch_size": self.global_batch_size, **place}
 
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
         """Take over the stock method's last pruning, which deletes folders in place, file by file."""
 
         def prune_and_list_none(output_dir: str, best_model_checkpoint: str | None) -> list[str]:
             if self.run.is_main and best_model_checkpoint is not None and self.args.save_total_limit == 1:
-                checkpoint_folders.prune_all_but(local_folder(output_dir), best_model_checkpoint)
+                checkpoint_folders.prune_all_but(self._mirror.real(output_dir), best_model_checkpoint)
             return []
 
         with replaced(transformers.trainer, sort_checkpoints=prune_and_list_none):
@@ -156,7 +187,7 @@ class CheckpointMixin:
         """Commit the model's files together. For a sharded model, every worker must call it."""
         if not supervision.current().keeps_checkpoints():
             return
-        folder = local_folder(self.args.output_dir if output_dir is None else output_dir)
+        folder = self._mirror.real(self.args.output_dir if output_dir is None else output_dir)
         is_collective = self._is_sharded and state_dict is None
         if not is_collective and not self.run.is_main:
             return
@@ -180,7 +211,8 @@ class CheckpointMixin:
                         self._stock._save(str(partial), state_dict)
                     files.sync_all(partial)
                     draft.commit(obsolete=replaced_weights(folder, partial))
-                    checkpoint_folders.accept_changes(folder)
+                    if isinstance(folder, Path):
+                        checkpoint_folders.accept_changes(folder)
 
     def _save_beside_weights(self, folder: Path) -> None:
         torch.save(self.args, folder / TRAINING_ARGS_NAME)
@@ -194,7 +226,9 @@ class CheckpointMixin:
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         # This comes first, since a worker that fails below would miss its collectives.
-        self.run.integration.save_optimizers(Path(output_dir, OPTIMIZER))
+        inner = self.run.integration.save_optimizers((self._written_at or Path(output_dir)) / OPTIMIZER)
+        if self.run.is_main and isinstance(inner, RemotePath):  # so that our manifest can list it
+            files.copy(inner / catalog.MANIFEST, Path(output_dir, OPTIMIZER, inner.name, catalog.MANIFEST))
         if self.run.is_main and (outside := self._parameters_outside_model()):
             torch.save([own.detach().to("cpu", copy=True) for own in outside], Path(output_dir, OUTSIDE))
         if not self.run.integration.shards_optimizers:
@@ -224,12 +258,14 @@ class CheckpointMixin:
     def _save_rng_state(self, output_dir: str) -> None:
         """Write one file, as one process would. Between batches, all workers' generators are alike."""
         if self.run.is_main:
-            state = rng.get_state(self.run.device)
-            state["cpu"] = state.pop("torch")
-            if self._epochs is not None:
-                state |= self._epochs.generators()
-            state["abreast_begun_loaders"] = sorted(self._begun_loaders)
-            torch.save(state, Path(output_dir, RANDOM))
+            torch.save(self._random_state(), Path(output_dir, RANDOM))
+
+    def _random_state(self) -> dict[str, Any]:
+        state = rng.get_state(self.run.device)
+        state["cpu"] = state.pop("torch")
+        if self._epochs is not None:
+            state |= self._epochs.generators()
+        return state | {"abreast_begun_loaders": sorted(self._begun_loaders)}
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         set_random(read_random(checkpoint))
@@ -248,7 +284,8 @@ class CheckpointMixin:
                 "resume them, save without save_only_model, DeepSpeed or FSDP"
             )
         if Path(checkpoint, OPTIMIZER).exists():
-            self.run.integration.load_optimizers(Path(checkpoint, OPTIMIZER))
+            inner = checkpoint_folders.own_format_in(Path(checkpoint)) or OPTIMIZER
+            self.run.integration.load_optimizers((self._resumed or Path(checkpoint)) / inner)
 
     def _load_from_checkpoint(self, checkpoint: str, *args: Any, **options: Any) -> None:
         self._load_weights(
@@ -256,25 +293,48 @@ class CheckpointMixin:
         )
 
     def _load_best_model(self) -> None:
-        checkpoint_folders.check_weights(
-            self.run.integration.workers, local_folder(self.state.best_model_checkpoint)
-        )
-        self._load_weights(self.state.best_model_checkpoint, self._stock._load_best_model)
-        self.run.barrier()  # worker 0 may now delete checkpoints
+        workers, best = self.run.integration.workers, find_folder(self.state.best_model_checkpoint)
+        with contextlib.ExitStack() as copies:
+            local = str(checkpoint_folders.open_weights(workers, best, copies))
+            with replaced(self.state, best_model_checkpoint=local):
+                self._load_weights(local, self._stock._load_best_model)
+            self.run.barrier()  # checkpoints and copies may now be deleted
 
-    def _find_checkpoint(self, wanted: str | os.PathLike[str] | bool | None) -> str | None:
-        """Choose what to resume from. An older checkpoint stands in for one that is damaged or not finite."""
-        if not wanted or not supervision.current().keeps_checkpoints():
+    def last_checkpoint(self) -> str | None:
+        """Return the last checkpoint in `output_dir`, if any, to resume from. Every worker must call it.
+
+        Unlike transformers' `get_last_checkpoint`, it takes a URL, and gives worker 0's answer on all.
+        """
+        workers, root = self.run.integration.workers, self._mirror.real(self.args.output_dir)
+        with workers.fail_together(Call(Op.LOAD, "the last checkpoint"), patient=True):
+            last = checkpoint_folders.last_in(root) if self.run.is_main else None
+        name = workers.all_gather_object(Call(Op.LOAD, "its name"), last and last.name)[0]
+        return str(root / name) if name else None
+
+    def _open_checkpoint(self, wanted: Location | bool | None, until: contextlib.ExitStack) -> str | None:
+        """Choose what to resume from, and return a local folder with its files. Worker 0's wish counts.
+
+        An older checkpoint stands in for one that is damaged or not finite.
+        """
+        workers, self._resumed = self.run.integration.workers, None
+        if not supervision.current().keeps_checkpoints():
             return None
-        named = None if isinstance(wanted, bool) else local_folder(wanted)
-        root = local_folder(self.args.output_dir) if named is None else named.parent
-        chosen = checkpoint_folders.choose(self.run.integration.workers, root, named)
-        if chosen is None:
+        own = wanted if isinstance(wanted, bool) or not wanted else str(self._mirror.real(wanted))
+        everyone = workers.all_gather_object(Call(Op.LOAD, "the checkpoint"), own)
+        if not (first := everyone[0]):
+            if any(everyone.values()):
+                raise ValueError("only some workers resume from a checkpoint; pass trainer.last_checkpoint()")
+            return None
+        named = None if isinstance(first, bool) else find_folder(first)
+        root = self._mirror.real(self.args.output_dir) if named is None else named.parent
+        opened = checkpoint_folders.choose(workers, root, named, until)
+        if opened is None:
             raise ValueError(
-                f"there is no checkpoint in {self.args.output_dir}; to resume only if there is one, pass "
-                "transformers.trainer_utils.get_last_checkpoint(output_dir)"
+                f"there is no checkpoint in {root}; to resume only if there is one, pass "
+                "trainer.last_checkpoint()"
             )
-        return str(chosen)
+        self._resumed = opened.path
+        return str(opened.local)
 
     def _load_weights(self, checkpoint: str, stock_way: Callable[[], None]) -> None:
         if not self._is_sharded or peft_export.has_adapters(self.model):

@@ -311,6 +311,8 @@ class _ChunkLoader(data.Dataset[OwnChunks]):
 
     def __getitem__(self, own: OwnChunks) -> OwnChunks:
         for chunk in own.chunks:
+            if self._dataset is not None and not chunk.filler:
+                chunk.indices = tuple(chunk.data) if self._makes_batches else (chunk.data,)
             load, seed = functools.partial(self._load, chunk.data), own.seed_of(chunk)
             chunk.data = load_with_seed(load, rng.derive(seed, "loading"), self._collate, self._dataset)
         return own

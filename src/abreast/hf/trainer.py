@@ -13,7 +13,8 @@ from transformers import TrainerState, trainer_pt_utils
 from transformers.trainer import TRAINER_STATE_NAME
 
 from abreast import _torch, versions
-from abreast._util.paths import local_folder
+from abreast._util.paths import as_url
+from abreast.checkpoint.storage import Location, try_folder
 from abreast.errors import check_count, warn
 from abreast.hf import arguments, checkpoints, logged_counts, private_names
 from abreast.hf.accelerator import TrainerAccelerator
@@ -22,7 +23,9 @@ from abreast.hf.control import SharedControl
 from abreast.hf.epochs import TrainerEpochs
 from abreast.hf.evaluation import EvaluationReplay
 from abreast.hf.loader import DealtLoader, WholeLoader
+from abreast.hf.mirror import OutputMirror, mirrored
 from abreast.hf.overrides import replaced
+from abreast.hf.rescue import TrainerContents
 from abreast.hf.updates import UpdateReplay
 from abreast.run import supervision
 from abreast.run.run import Run
@@ -80,10 +83,19 @@ class TrainerMixin(CheckpointMixin):
         self._updates: UpdateReplay | None = None
         self._model_of_run: object = None
         self._begun_loaders = set()
-        for given in (*args, *options.values()):  # a subclass may prepare data on the main process first
-            if isinstance(given, transformers.TrainingArguments):
-                arguments.connect(given)
-        super().__init__(*args, **options)
+        self._mirror = OutputMirror()
+        self._rescued_in: Location | None = None
+        given = next(
+            (own for own in (*args, *options.values()) if isinstance(own, transformers.TrainingArguments)),
+            None,
+        )
+        if given is not None:  # a subclass may prepare data on the main process first
+            arguments.check_output_dir(given)
+            arguments.connect(given)
+        with self._mirror.installed(given):
+            super().__init__(*args, **options)
+        if given is not None and as_url(given.output_dir):  # a subclass may have copied the arguments
+            self.args.output_dir = given.output_dir
         private_names.check_trainer(self)
         logged_counts.check_loss(self)
         if self.is_model_parallel and self.run.world_size > 1:  # type: ignore[attr-defined]
@@ -108,13 +120,14 @@ class TrainerMixin(CheckpointMixin):
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
+        self.run.integration.not_finite.looks_at_gradients &= self.accelerator.scaler is None
         self._choose_global_batch(None)
 
     def _join_workers(self) -> None:
         args = self.args
         arguments.connect(args)
         arguments.restore_drop_last(args)
-        self.run = self._make_run()
+        self._start_run()
         self._num_replicas = 1 if args.accelerator_config.split_batches else self._count_replicas()
         if args.n_gpu > 1:
             warn(f"one process uses one of the {args.n_gpu} GPUs; to use all, start it with abreast launch")
@@ -125,11 +138,21 @@ class TrainerMixin(CheckpointMixin):
         self._accelerator_options: dict[str, Any] = self._stock._build_accelerator_args(**options)
         return self._accelerator_options
 
-    def _make_run(self) -> Run:
+    def _start_run(self) -> None:
         fixed = {"seed": self.args.seed, "device": self.args.device, "sync_batch_norm": False}
-        run = Run(**{"timeout": self.args.ddp_timeout} | self._run_options | fixed)
+        self.run = run = Run(**{"timeout": self.args.ddp_timeout} | self._run_options | fixed)
         run.integration.stop_watching()
-        return run
+        run.integration.rescue.contents, run.integration.rescue.follow_loop = TrainerContents(self), None
+        if self._rescued_in is not None:
+            run.save_on_failure(self._rescued_in)
+
+    def save_on_failure(self, folder: Location | None = None) -> None:
+        """From now on, save the last whole update if the job fails. Every worker must call it.
+
+        Those that are left write it as `checkpoint-STEP` into `folder`, which by default is `output_dir`.
+        """
+        self._rescued_in = self._mirror.real(self.args.output_dir if folder is None else folder)
+        self.run.save_on_failure(self._rescued_in)
 
     def _count_replicas(self) -> int:
         """Count the replicas by which the stock Trainer would multiply its batch."""
@@ -158,15 +181,20 @@ class TrainerMixin(CheckpointMixin):
     # Training
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        local_folder(self.args.output_dir)  # a script may have changed it
-        if isinstance(resume_from_checkpoint, (str, os.PathLike)):
-            local_folder(resume_from_checkpoint)
+        arguments.check_output_dir(self.args)  # a script may have changed it
         if self._model_of_run is not None and (self.model_init or self._model_of_run is not self.model):
             self._renew_run()
-        with private_names.arrays_of_either_numpy():
-            checkpoint = self._find_checkpoint(resume_from_checkpoint)
+        if self.args.save_strategy != "no" and supervision.current().keeps_checkpoints():
+            try_folder(self.run.integration.workers, self._mirror.real(self.args.output_dir))
+        with (
+            private_names.arrays_of_either_numpy(),
+            self._mirror.installed(self.args),
+            contextlib.ExitStack() as copies,
+        ):
+            checkpoint = self._open_checkpoint(resume_from_checkpoint, copies)
             result = self._stock.train(checkpoint, *args, **options)
-        self.run.integration.check_replicas()
+            self._accept_changes_to_checkpoint()
+            self.run.integration.check_replicas()
         return result
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None, **options: Any) -> Any:
@@ -189,12 +217,18 @@ class TrainerMixin(CheckpointMixin):
             epochs.installed(),
             updates.installed(),
         ):
-            return self._stock._inner_training_loop(*args, resume_from_checkpoint=checkpoint, **options)
+            self.run.integration.rescue.forget()
+            try:
+                return self._stock._inner_training_loop(*args, resume_from_checkpoint=checkpoint, **options)
+            except BaseException as error:
+                self.run.integration.rescue.finish(error)  # while the place in the data is still known
+                raise
 
     def _renew_run(self) -> None:
         """Start a new run for a new model, such as `model_init` makes for each call of `train`."""
         self.run.close()
-        self.run = self.accelerator.run = self._make_run()
+        self._start_run()
+        self.accelerator.run = self.run
         vars(self).pop("_eval_dataloaders", None)  # they were dealt by the old one
         self._begun_loaders.clear()
 
@@ -215,6 +249,7 @@ class TrainerMixin(CheckpointMixin):
         control, place = self._updates.control, self._epochs.place
         is_due = place.has_ended or place.updates % _PERIOD == 1
         if not is_due and control.skips_agreement():
+            self.run.integration.rescue.end_update()
             return
         has_requests = control.agree(reads_buffers=is_due)
         if has_requests or is_due:
@@ -222,9 +257,9 @@ class TrainerMixin(CheckpointMixin):
         logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
         stock_log = self.log
 
-        def log_and_agree(*args: Any, **options: Any) -> None:
+        def log_and_agree(values: dict[str, float], *args: Any, **options: Any) -> None:
             first_log.close()  # what a callback logs, perhaps on one worker, is none of our business
-            stock_log(*args, **options)
+            stock_log(values | self.run.integration.throughput.figures(), *args, **options)
             control.agree()
 
         with contextlib.ExitStack() as first_log:
@@ -235,6 +270,7 @@ class TrainerMixin(CheckpointMixin):
         self._accept_changes_to_checkpoint()
         if has_requests:
             control.agree()
+        self.run.integration.rescue.end_update()
 
     def _evaluate(self, *args: Any, **options: Any) -> Any:
         metrics = self._stock._evaluate(*args, **options)
@@ -286,10 +322,14 @@ class TrainerMixin(CheckpointMixin):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model. Every worker takes part in `_save`, which older Trainers call on worker 0 alone."""
-        local_folder(self.args.output_dir if output_dir is None else output_dir)
+        self._mirror.real(self.args.output_dir if output_dir is None else output_dir)  # all refuse a bad URL
         if versions.release("transformers") < (5, 23) and not self.args.should_save:
             self._save(output_dir)
         super().save_model(output_dir, _internal_call)  # type: ignore[misc]
+
+    evaluate, predict = mirrored("evaluate"), mirrored("predict")
+    save_metrics, save_state = mirrored("save_metrics"), mirrored("save_state")
+    create_model_card = mirrored("create_model_card")
 
     def end(self) -> None:
         self.run.close()

@@ -9,6 +9,7 @@ up in their order. So steps, epochs, logs and callbacks are those of one process
 import contextlib
 import functools
 import math
+import time
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -87,7 +88,12 @@ class UpdateReplay:
         if not self._epochs.goes_on(epoch_iterator):
             return [], None
         self._trainer._tr_loss = self._loss_sum  # noqa: SLF001
+        watch, start = self._integration.workers.watch, time.monotonic()
+        waited = watch.wait_seconds
         self._own = own = self._epochs.next_update()
+        self._integration.throughput.other_data_seconds += (
+            time.monotonic() - start - watch.wait_seconds + waited
+        )
         total = self._total(own, self._count_targets(own.real, device) if own and own.real else None)
         if own is not None and self._trainer.max_tokens is not None:
             if token_budget.is_check_due(self._num_updates):

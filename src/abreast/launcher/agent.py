@@ -98,7 +98,7 @@ class Agent(LocalElasticAgent):
         self._wait(_GRACE_SECONDS)
         if not self._is_saving():
             return
-        print("abreast: waiting for the save in the background to end", file=sys.stderr, flush=True)
+        print("abreast: waiting for a save to end", file=sys.stderr, flush=True)
         while self._is_saving():
             if time.monotonic() > deadline:
                 self._say_save_is_lost()
@@ -108,7 +108,7 @@ class Agent(LocalElasticAgent):
 
     def _say_save_is_lost(self) -> None:
         print(
-            f"abreast: the save in the background has not ended within {self._stop_seconds:g} s, and is "
+            f"abreast: a save has not ended within {self._stop_seconds:g} s, and is "
             "lost; earlier checkpoints are untouched. Raise --shutdown-timeout",
             file=sys.stderr,
             flush=True,
@@ -149,6 +149,7 @@ class Agent(LocalElasticAgent):
             self.sweep()
             self._wait(_GRACE_SECONDS)
         if any(self._exit_codes().values()) or any(self.notes.glob("*.json")):
+            running_saves.tell_of_failure(self.notes)
             self._wait(_SETTLE_SECONDS)
             self.failures = failures.collect(self.notes, self._exit_codes())
             if self.failures[0].consequence:  # the worker that left is still winding down

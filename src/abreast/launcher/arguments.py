@@ -1,7 +1,6 @@
 """The flags of `abreast launch`: torchrun's, plus ours and those of `accelerate launch`."""
 
 import argparse
-import contextlib
 import importlib.util
 import os
 import sys
@@ -11,9 +10,13 @@ from typing import NoReturn
 import torch
 from torch.distributed.run import get_args_parser
 
+from abreast import _torch
+from abreast.launcher import config_file
+
+DEFAULT_PORT = 29500
 _OWN = "abreast launch"
 _MAX_PORT = 65535
-_REFUSED = ("use_deepspeed", "use_fsdp", "use_megatron_lm", "tpu", "config_file")
+_REFUSED = ("use_deepspeed", "use_fsdp", "use_megatron_lm", "tpu")
 _ALIASES = {  # Accelerate's flags, each with torchrun's name for it and its type
     "num-machines": ("nnodes", str),
     "machine-rank": ("node-rank", int),
@@ -34,33 +37,75 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = get_args_parser()
-    parser.prog, parser.allow_abbrev = _OWN, False
-    parser.usage = "%(prog)s [-n N] [options] script.py [args ...]"
-    parser.description = "Run a script on several workers. All of torchrun's flags are accepted."
+def _make_parser() -> argparse.ArgumentParser:
+    """Make a parser whose help lists our flags first, and then torchrun's."""
+    torchruns = get_args_parser()
+    parser = argparse.ArgumentParser(
+        _OWN,
+        "%(prog)s [-n N] [options] script.py [args ...]",
+        "Run a script on several workers.",
+        allow_abbrev=False,
+        conflict_handler="resolve",
+    )
     parser.error = lambda message: fail(_OWN, f"{message} (see `{_OWN} --help`)")  # type: ignore[method-assign]
-    add = parser.add_argument_group("Abreast's and Accelerate's flags").add_argument
+    add = parser.add_argument
     add("-n", "--num-workers", type=count, help="workers on this machine; default: one per device, or 1")
     add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
     add(
         "--mixed-precision", "--mixed_precision", choices=("no", "bf16", "fp16"), help="the default precision"
     )
+    add("--config-file", "--config_file", help="a YAML file of `accelerate config`; flags go before it")
     add("--num-processes", "--num_processes", type=count, help="workers on all machines together")
-    for name, (torchruns, kind) in _ALIASES.items():
-        flags, text = (f"--{name}", f"--{name.replace('-', '_')}"), f"as --{torchruns}"
-        add(*flags, dest=torchruns.replace("-", "_"), type=kind, default=argparse.SUPPRESS, help=text)
+    for name, (other, kind) in _ALIASES.items():
+        flags, text = (f"--{name}", f"--{name.replace('-', '_')}"), f"as --{other}"
+        add(*flags, dest=other.replace("-", "_"), type=kind, default=argparse.SUPPRESS, help=text)
     add("--multi-gpu", "--multi_gpu", action="store_true", help="fail unless there is an accelerator")
-    with contextlib.suppress(argparse.ArgumentError):  # a newer torchrun has the flag already
-        add("--shutdown-timeout", "--shutdown_timeout", type=int, help="seconds from SIGTERM to SIGKILL")
+    for name in _REFUSED:
+        add(
+            *{f"--{name}", f"--{name.replace('_', '-')}"},
+            dest=name,
+            help=argparse.SUPPRESS,
+            action="store_true",
+        )
+    _torch.add_flags_of(torchruns, parser.add_argument_group("torchrun's flags"))
+    seconds = torchruns.get_default("shutdown_timeout") or os.environ.get(
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"
+    )
+    add(
+        "--shutdown-timeout",
+        "--shutdown_timeout",
+        type=int,
+        default=seconds,
+        help="seconds from SIGTERM to SIGKILL, and for a save after a failure",
+    )
     # Operators such as Kubeflow's give torchrun's flags as variables. Any flag overrides those.
     parser.set_defaults(nproc_per_node=None, master_port=os.environ.get("PET_MASTER_PORT"))
-    if parser.get_default("shutdown_timeout") is None:
-        parser.set_defaults(shutdown_timeout=os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"))
-    for name in _REFUSED:
-        takes = {} if name == "config_file" else {"action": "store_true"}
-        add(*{f"--{name}", f"--{name.replace('_', '-')}"}, dest=name, help=argparse.SUPPRESS, **takes)  # type: ignore[arg-type]
+    return parser
+
+
+def _with_config_file(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """Parse the flags, and take what they leave open from the `--config-file`, if there is one."""
+    given = parser.parse_args(argv)
+    if given.config_file is None:
+        return given
+    try:
+        settings = config_file.read(given.config_file)
+    except ValueError as error:
+        fail(_OWN, f"--config_file {given.config_file!r}: {error}")
+    if given.num_workers or given.nproc_per_node:
+        settings.pop("num_processes", None)
+    settings["multi_gpu"] &= not given.cpu
+    parser.set_defaults(**settings)
     args = parser.parse_args(argv)
+    if args.nnodes == "1" and "rdzv_backend" in settings:
+        args.rdzv_backend = given.rdzv_backend
+    elif args.rdzv_backend != "static" and not args.rdzv_endpoint:  # only a static one reads the other flags
+        args.rdzv_endpoint = f"{args.master_addr}:{args.master_port or DEFAULT_PORT}"
+    return args
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    args = _with_config_file(_make_parser(), argv)
     for name in _REFUSED:
         if getattr(args, name):
             fail(_OWN, f"--{name} of `accelerate launch` is not supported; leave it out")
@@ -104,7 +149,11 @@ def _workers_per_machine(args: argparse.Namespace) -> int | str:
     accelerator = None if args.cpu else torch.accelerator.current_accelerator(check_available=True)
     devices = torch.accelerator.device_count() if accelerator and accelerator.type != "mps" else 0
     if args.multi_gpu and not devices:
-        fail(_OWN, "--multi_gpu was given, but there is no accelerator; leave it out to use the CPU")
+        fail(
+            _OWN,
+            "--multi_gpu or the config file asks for an accelerator, and there is none; for the CPU, leave "
+            "that out",
+        )
     given = [value for value in (args.num_workers, args.num_processes, args.nproc_per_node) if value]
     if len(given) > 1:
         fail(_OWN, "-n, --num_processes and --nproc-per-node all set the number of workers; give one")

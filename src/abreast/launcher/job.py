@@ -26,7 +26,6 @@ from abreast.launcher.agent import LOOPBACK, Agent, LoopbackRendezvous
 from abreast.launcher.world import address_towards
 
 OUTCOME = "ABREAST_OUTCOME"  # a folder in which `abreast.launch` wants the first failure
-_DEFAULT_PORT = 29500
 
 
 def main(argv: Sequence[str]) -> int:
@@ -75,7 +74,7 @@ def _run(agent: Agent) -> int:
 
 def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
     alone = args.standalone or (args.nnodes in ("1", "1:1") and not args.rdzv_endpoint)
-    port, args.master_port = args.master_port, args.master_port or _DEFAULT_PORT
+    port, args.master_port = args.master_port, args.master_port or arguments.DEFAULT_PORT
     args.log_dir = args.log_dir or str(scratch / "logs")
     threads_given = "OMP_NUM_THREADS" in os.environ
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or torch prints a warning
@@ -101,7 +100,7 @@ def _make_agent(args: argparse.Namespace, scratch: Path) -> Agent:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         handler: Any = LoopbackRendezvous(port or 0)
     else:
-        host, host_port = parse_rendezvous_endpoint(config.rdzv_endpoint, _DEFAULT_PORT)
+        host, host_port = parse_rendezvous_endpoint(config.rdzv_endpoint, arguments.DEFAULT_PORT)
         own = address_towards(host)  # the host's name, torch's default, is often unknown to the others
         place["local_addr"] = config.local_addr or (host if own == LOOPBACK else own)
         if config.rdzv_backend == "static":

@@ -1,4 +1,4 @@
-"""How workers tell their launcher that a save is under way, which it must not cut short.
+"""How workers tell their launcher that a save is under way, and how it tells them that one may be due.
 
 They hold a shared lock on a folder of the launcher's. That takes no space, and ends with the process.
 """
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 FOLDER = "ABREAST_SAVES"
+_FAILED = "failed"
 
 
 @contextlib.contextmanager
@@ -26,6 +27,16 @@ def announced() -> Iterator[None]:
             yield
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a loader worker may have inherited the descriptor
+
+
+def tell_of_failure(folder: Path) -> None:
+    """Tell the workers that one has failed. A signal would not reach those that are stuck outside Python."""
+    with contextlib.suppress(OSError):  # the disk is full; they still get a signal
+        (folder / _FAILED).touch()
+
+
+def has_a_worker_failed() -> bool:
+    return FOLDER in os.environ and os.path.exists(os.path.join(os.environ[FOLDER], _FAILED))
 
 
 def is_any_under_way(folder: Path) -> bool:

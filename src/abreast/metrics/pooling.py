@@ -149,7 +149,7 @@ class Metrics:
         else:
             own = (value.shape, None)
         part = self.as_part(value, weight, batch)
-        is_formula = part is not None and part.is_formula
+        is_formula = part is not None and part.is_formula and not _is_sum(part.root)
         message = (own, weighing.claims | {_IS_FORMULA} if is_formula else weighing.claims)
         everyone = self.workers.all_gather_object(Call(Op.MEAN), message).values()
         claims.check(stated := {claim for _, others in everyone for claim in others}, "mean")
@@ -318,6 +318,15 @@ def needs_exchange(part: Part | None) -> TypeGuard[Part]:
     return form.kind is not Kind.SUM and (not form.is_exact or bool(form.full))
 
 
+def _is_sum(root: Mark) -> bool:
+    return isinstance(root, Term) and form_of(root).kind is Kind.SUM
+
+
+def _is_scaled(term: Term) -> bool:
+    """Say whether a Python number scales a formula. It may hold a count, as `100.0 / len(x)` does."""
+    return any(number.role in ("mul", "div") for number in Program(term).numbers.values())
+
+
 def _objections_to_averaging(term: Mark | None, call: str) -> set[Objection]:
     """Object to a value of which the workers' average is not known to be what one process would get."""
     if isinstance(term, marks.Mixed) and not (term.is_additive or term.origin.is_joined):
@@ -330,7 +339,7 @@ def _objections_to_averaging(term: Mark | None, call: str) -> set[Objection]:
     if not isinstance(term, Term) or term.is_global:
         return set()
     is_of_one_batch = term.origin.has_real and not (term.is_own or term.origin.is_joined)
-    if is_of_one_batch and form_of(term).kind is Kind.SUM:
+    if is_of_one_batch and _is_sum(term) and not _is_scaled(term):
         return {
             Objection(
                 f"{call} got a sum over a worker's share, from {term.site}, whose average shrinks with more "

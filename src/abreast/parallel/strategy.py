@@ -99,6 +99,8 @@ class GradientSync(abc.ABC):
 
     def __init__(self, owner: BackwardOwner, group: WorkerGroup, parameters: ParameterTable) -> None:
         self.parameters = parameters
+        # Is shown each gradient of a window once, just before it is summed with the other workers'.
+        self.before_sum: Callable[[Iterable[torch.Tensor]], None] = lambda gradients: None
         self._owner = owner
         self._group = group
         self._watch = group.watch

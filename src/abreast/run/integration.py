@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +10,11 @@ import torch
 from abreast._util import shards
 from abreast._util.progress import Progress
 from abreast.checkpoint.checkpointer import Checkpointer
+from abreast.checkpoint.lineage import Lineage
+from abreast.checkpoint.rescue.rescue import Rescue
+from abreast.checkpoint.rescue.run_contents import count_team
 from abreast.checkpoint.state.optimizers_only import OptimizersOnly
+from abreast.checkpoint.storage import AnyPath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.device_gather import all_gather_values
 from abreast.comm.replicate import align_module
@@ -21,7 +24,7 @@ from abreast.data.fillers import FillersOnDemand
 from abreast.data.plan import Cut
 from abreast.data.seeds import Seeds
 from abreast.data.source import Source
-from abreast.data.turn import Batch
+from abreast.data.turn import Batch, count_samples
 from abreast.layers.chunk_buffers import ChangingBuffers
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss.watch.loop import LoopWatch
@@ -30,7 +33,9 @@ from abreast.run.registry import Registry
 from abreast.run.settings import Settings
 from abreast.step.controller import StepController
 from abreast.step.loss_scale import LossScale
+from abreast.step.not_finite import NotFinite
 from abreast.step.replica_check import ReplicaCheck
+from abreast.step.throughput import Throughput
 
 T = TypeVar("T")
 
@@ -49,6 +54,9 @@ class Integration:
     _replicas: ReplicaCheck
     _loss_scale: LossScale | None
     _watch: LoopWatch
+    not_finite: NotFinite
+    throughput: Throughput
+    rescue: Rescue
     adapt: Callable[[Cut], Cut]  # as in `LoopListener`
     changing_buffers: ChangingBuffers = field(init=False)
 
@@ -69,8 +77,22 @@ class Integration:
         return self.shards_models or (self._settings.shard_optimizer and self.workers.size > 1)
 
     def stop_watching(self) -> None:
-        """Leave losses unwatched, for a library that weighs its own micro-batches."""
+        """Leave losses unwatched, for a library that weighs and loads its own micro-batches."""
         self._watch.release()
+        self.throughput.counts_batches = False
+
+    @property
+    def is_between_steps(self) -> bool:
+        return self._controller.is_between_steps
+
+    def check_each_worker_is_whole(self) -> None:
+        """Raise unless the stock files, from any one worker, are all that a resume needs."""
+        is_split = count_team(self.workers, self._settings, self._registry.parameters.tensors) > 1
+        if is_split or self.shards_models or self._loss_scale is not None:
+            raise ValueError(
+                "the Trainer's save_on_failure does not go with shard_parameters, tensor_parallel or the "
+                'run\'s precision="fp16"; leave those out, or save at intervals instead'
+            )
 
     def exchange(self, what: str, value: T) -> list[T]:
         """Return the values of the workers that have different samples, in order. Every worker calls it."""
@@ -121,17 +143,25 @@ class Integration:
                 stack.enter_context(self._layers.on_the_global_batch())  # which keeps BatchNorm local
                 buffers = stack.enter_context(self.changing_buffers.update(self._registry.models))
             for index, is_last in self._fillers.go_through(chunks, most):
+                self._count(chunks[index])
                 with contextlib.nullcontext() if is_last else self._controller.no_sync():
                     yield chunks[index], is_last
                 if buffers is not None:
                     buffers.end_chunk(chunks[index].number)
 
-    def save_optimizers(self, folder: Path) -> None:
-        """Save what `optimizer.state_dict()` cannot hold, if any: shards, residuals or a loss scale."""
-        if self.shards_optimizers or self._settings.compressor is not None or self._loss_scale is not None:
-            Checkpointer(self.workers).save(self._optimizer_state(self.shards_optimizers), folder, None)
+    def _count(self, chunk: Batch) -> None:
+        self.not_finite.indices = chunk.indices
+        if not chunk.filler:
+            self.throughput.add(len(chunk.indices or ()) or count_samples(chunk.data), chunk.tokens)
 
-    def load_optimizers(self, folder: Path) -> None:
+    def save_optimizers(self, folder: AnyPath) -> AnyPath | None:
+        """Save what `optimizer.state_dict()` cannot hold, if any: shards, residuals or a loss scale."""
+        if not (self.shards_optimizers or self._settings.compressor is not None or self._loss_scale):
+            return None
+        checkpointer = Checkpointer(self.workers, Lineage("trainer"))
+        return checkpointer.save(self._optimizer_state(self.shards_optimizers), folder, None)
+
+    def load_optimizers(self, folder: AnyPath) -> None:
         Checkpointer(self.workers).load(self._optimizer_state(True), folder, missing_ok=False)
 
     def _optimizer_state(self, with_optimizers: bool) -> OptimizersOnly:

@@ -33,8 +33,10 @@ class Log(Observer):
         self._failures = trackers.TrackerFailures()
         self._loaded_step: int | None = None  # until training has gone on from it
         self._has_failed = False
+        self.read_figures: Callable[[], Mapping[str, float]] = dict  # the run's own, to add to the script's
 
     def on_log(self, values: Mapping[str, object], step: int | None) -> None:
+        values = {**values, **{name: own for name, own in self.read_figures().items() if name not in values}}
         while self._waiting:
             with self._failures.warn_on_error(tracker := self._waiting.pop(0), "start"):
                 tracker.start()

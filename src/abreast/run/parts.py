@@ -1,6 +1,9 @@
 """Where the parts of a run are made, and are given the other parts that they work with."""
 
 from abreast._util.progress import Progress
+from abreast.checkpoint.checkpointer import Checkpointer
+from abreast.checkpoint.rescue.rescue import Rescue
+from abreast.checkpoint.rescue.run_contents import RunContents, UpdateEnds
 from abreast.checkpoint.state.frozen import FrozenParameters
 from abreast.checkpoint.state.run_state import RunState
 from abreast.comm.topology import Topology
@@ -38,11 +41,13 @@ from abreast.step.join import Join
 from abreast.step.joinable import RunJoinable
 from abreast.step.loop_events import LoopEvents
 from abreast.step.loss_scale import LossScale
+from abreast.step.not_finite import NotFinite
 from abreast.step.pace import Pace
 from abreast.step.replica_check import ReplicaCheck
 from abreast.step.same_batches import SameBatches
 from abreast.step.script_events import ScriptEvents
 from abreast.step.shared_draws import SharedDraws
+from abreast.step.throughput import Throughput
 
 
 class RunParts:
@@ -61,13 +66,16 @@ class RunParts:
         self.replicas = replicas = ReplicaCheck(workers, registry.parameters)
         self.observers = supervisor.choose_observers(log, workers, registry, progress)
         frozen = FrozenParameters(registry, workers)
-        observers = [frozen, *self.observers]
 
         seed = None if settings.seed is None else int(settings.seed)
         seeds = Seeds(seed, workers_per_stream=settings.tensor_parallel)
         generators = LoopGenerators(workers.device)
         self.loaders = loaders = RunLoaders(seeds, generators, progress)
         draws = SharedDraws(generators, seeds, progress)
+        throughput = Throughput(topology, progress, loaders.count_seconds)
+        log.read_figures = throughput.figures
+        not_finite = NotFinite(workers, progress, looks_at_gradients=loss_scale is None)
+        observers = [frozen, throughput, not_finite, *self.observers]
 
         self.sharer = Sharer(topology, seeds, generators, progress)
         self.script = script = ScriptEvents(workers, self.sharer)
@@ -109,6 +117,7 @@ class RunParts:
             metrics=self.metrics,
             replicas=replicas,
             loss_scale=loss_scale,
+            not_finite=not_finite,
             observers=observers,
         )
         script.connect(controller, results)
@@ -130,6 +139,17 @@ class RunParts:
             events,
             progress,
         )
+        state = RunState(
+            topology, registry, controller, tracker, replicas, loaders, loss_scale, settings.compressor
+        )
+        checkpointer = supervisor.choose_checkpoints(Checkpointer(workers))
+        contents = RunContents(workers, settings, registry, controller, loaders, state, checkpointer.lineage)
+        self.rescue = rescue = Rescue(
+            workers, progress, observers, contents, lambda records: UpdateEnds(records, registry, tracker)
+        )
+        self.files = RunFiles(
+            workers, registry, controller, progress, state, sharded, frozen, checkpointer, rescue
+        )
         self.integration = Integration(
             topology,
             settings,
@@ -141,13 +161,10 @@ class RunParts:
             replicas,
             loss_scale,
             watch,
+            not_finite,
+            throughput,
+            rescue,
             self._adapt,
-        )
-        state = RunState(
-            topology, registry, controller, tracker, replicas, loaders, loss_scale, settings.compressor
-        )
-        self.files = RunFiles(
-            workers, registry, controller, progress, state, sharded, frozen, supervisor.choose_checkpoints
         )
 
     def _adapt(self, cut: Cut) -> Cut:

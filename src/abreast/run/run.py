@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -15,6 +14,7 @@ from tqdm.auto import tqdm
 from abreast import compression as compressors
 from abreast._torch.compiler import eager
 from abreast._util.stateful import Registrable, as_stateful
+from abreast.checkpoint.storage import AnyPath, Location
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
@@ -177,6 +177,7 @@ class Run:
         They come back in the same order, one object bare. Only loaders are new objects.
         """
         results = self._parts.preparer.prepare(objects)
+        self._parts.rescue.check_again()
         return results[0] if len(results) == 1 else tuple(results)
 
     @_unwatched
@@ -202,7 +203,9 @@ class Run:
             per_worker: the script means to keep each worker's results apart, and so need not pool them.
         """
         check_choice("per_worker", per_worker, (False, True))
-        return self._parts.preparer.prepare_loader(loader, split, tail, per_worker, lengths)
+        prepared = self._parts.preparer.prepare_loader(loader, split, tail, per_worker, lengths)
+        self._parts.rescue.check_again()
+        return prepared
 
     def share(self, batch: T) -> T:
         """Return this worker's share of a global batch that all workers hold. Every worker must call it.
@@ -350,8 +353,8 @@ class Run:
 
     @_unwatched
     def save(
-        self, folder: str | os.PathLike[str], *, keep: int | None = 2, wait: bool = True, frozen: bool = True
-    ) -> Path:
+        self, folder: Location, *, keep: int | None = 2, wait: bool = True, frozen: bool = True
+    ) -> AnyPath:
         """Write a new checkpoint into `folder`, and return its path. Every worker must call it.
 
         Args:
@@ -365,9 +368,17 @@ class Run:
         return self._parts.files.save(folder, keep, wait, frozen)
 
     @_unwatched
-    def load(
-        self, folder: str | os.PathLike[str], *, missing_ok: bool = False, only: str | None = None
-    ) -> bool:
+    def save_on_failure(self, folder: Location) -> None:
+        """From now on, save the last whole update in `folder` if the job fails. Every worker must call it.
+
+        When a worker dies, stalls or raises, or a signal would end it, those that are left write a checkpoint
+        that `load` continues. It raises if a part of the state would be lost with its worker.
+        """
+        if supervision.current().keeps_checkpoints():
+            self._parts.files.save_on_failure(folder)
+
+    @_unwatched
+    def load(self, folder: Location, *, missing_ok: bool = False, only: str | None = None) -> bool:
         """Continue from the newest whole checkpoint, and say if there was one. Every worker must call it.
 
         With `only="models"`, it takes the weights and buffers, and nothing else.
@@ -380,9 +391,7 @@ class Run:
         return was_found
 
     @_unwatched
-    def load_weights(
-        self, model: torch.nn.Module, source: str | os.PathLike[str], *, revision: str | None = None
-    ) -> None:
+    def load_weights(self, model: torch.nn.Module, source: Location, *, revision: str | None = None) -> None:
         """Fill a prepared model from a safetensors file, a Hugging Face folder or a hub name.
 
         `revision` is a branch, tag or commit on the hub. Each worker reads only its own part. Every worker
@@ -391,7 +400,7 @@ class Run:
         self._parts.files.load_weights(model, source, revision)
 
     @_unwatched
-    def export(self, model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
+    def export(self, model: torch.nn.Module, folder: Location) -> None:
         """Write whole weights as safetensors, as `from_pretrained` reads them. Every worker must call it."""
         self._parts.files.export(model, folder)
 
@@ -404,7 +413,10 @@ class Run:
 
     @_unwatched
     def log(self, values: Mapping[str, Any]) -> None:
-        """Give worker 0's values and the step to every tracker. Take `mean` of what differs by worker."""
+        """Give worker 0's values and the step to every tracker, with the run's speed since the last call.
+
+        Take `mean` of what differs by worker.
+        """
         self._parts.script.check()
         plain = plain_values(values)
         for observer in self._parts.observers:
@@ -425,7 +437,7 @@ class Run:
 
     def stats(self) -> dict[str, float]:
         """Return this worker's times and bytes since the run began. It does not communicate."""
-        data = sum(position.source.seconds for position in self._parts.loaders.positions)
+        data = self._parts.loaders.count_seconds() + self.integration.throughput.other_data_seconds
         waited = self._workers.watch.wait_seconds - self._waited_at_start
         return {
             "bytes_sent": self._topology.bytes_sent - self._sent_at_start,
@@ -449,6 +461,7 @@ class Run:
                 afterwards.callback(observer.close)
             afterwards.callback(self._release)
             afterwards.callback(self._parts.files.close)
+            afterwards.callback(self._parts.rescue.finish, sys.exception())
             if check:
                 self._parts.sharded.finish_serving()
                 self._parts.sharer.end_look()

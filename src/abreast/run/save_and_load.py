@@ -1,16 +1,14 @@
 """A run's `save`, `load`, `load_weights` and `export`."""
 
-from collections.abc import Callable
-from pathlib import Path
-
 import torch
 
-from abreast._util.paths import local_folder
 from abreast._util.progress import Progress
-from abreast.checkpoint.checkpointer import Checkpointer, Location
+from abreast.checkpoint.checkpointer import Checkpointer
+from abreast.checkpoint.rescue.rescue import Rescue
 from abreast.checkpoint.state.frozen import FrozenParameters
 from abreast.checkpoint.state.models import ModelsOnly
 from abreast.checkpoint.state.run_state import RunState, WithoutFrozen
+from abreast.checkpoint.storage import AnyPath, Location, find_folder
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import check_choice
 from abreast.parallel.fsdp.sharded_models import ShardedModels
@@ -31,7 +29,8 @@ class RunFiles:
         state: RunState,
         sharded: ShardedModels,
         frozen_parameters: FrozenParameters,
-        choose_checkpoints: Callable[[Checkpointer], Checkpointer],
+        checkpointer: Checkpointer,
+        rescue: Rescue,
     ) -> None:
         self._workers = workers
         self._registry = registry
@@ -40,9 +39,10 @@ class RunFiles:
         self._frozen = frozen_parameters
         self._state = state
         self._progress = progress
-        self._checkpointer = choose_checkpoints(Checkpointer(self._workers))
+        self._checkpointer = checkpointer
+        self._rescue = rescue
 
-    def save(self, folder: Location, keep: int | None, wait: bool, frozen: bool) -> Path:
+    def save(self, folder: Location, keep: int | None, wait: bool, frozen: bool) -> AnyPath:
         check_choice("wait", wait, (True, False))
         check_choice("frozen", frozen, (True, False))
         self._workers.check_same(Call(Op.SAVE), {"wait": wait, "frozen": frozen})
@@ -57,23 +57,31 @@ class RunFiles:
         check_choice("only", only, (None, "models"))
         self._workers.check_same(Call(Op.LOAD), {"only": only})
         self._checkpointer.finish_writing()
+        self._rescue.forget()
         self._sharded.before_change(Call(Op.LOAD))
         if only is None:
             self._frozen.checksum_new_models()
-            return self._checkpointer.load(self._state, folder, missing_ok, resumes=True)
+            was_found = self._checkpointer.load(self._state, folder, missing_ok, resumes=True)
+            self._checkpointer.lineage.share(self._workers)
+            return was_found
         was_found = self._checkpointer.load(ModelsOnly(self._workers, self._registry), folder, missing_ok)
         self._adopt_new_weights()
         return was_found
 
     def load_weights(self, model: torch.nn.Module, source: Location, revision: str | None) -> None:
         self._checkpointer.finish_writing()
+        self._rescue.forget()
         self._sharded.before_change(Call(Op.LOAD, "weights"))
         load.load_weights(self._workers, model, source, revision)
         self._adopt_new_weights()
 
     def export(self, model: torch.nn.Module, folder: Location) -> None:
         self._checkpointer.finish_writing()
-        export_model.export(self._workers, model, local_folder(folder))
+        export_model.export(self._workers, model, find_folder(folder))
+
+    def save_on_failure(self, folder: Location) -> None:
+        self._checkpointer.lineage.share(self._workers)
+        self._rescue.arm(folder)
 
     def close(self) -> None:
         self._checkpointer.close()

@@ -24,7 +24,7 @@ class Supervisor:
         return given
 
     def keeps_checkpoints(self) -> bool:
-        """Say whether a Trainer may write and read its files."""
+        """Say whether a Trainer may write and read its files, and a run may save after a failure."""
         return True
 
     def choose_num_workers(self, actual: int) -> int:

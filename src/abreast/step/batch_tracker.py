@@ -85,7 +85,7 @@ class BatchTracker:
         self._latest_forward = NO_BATCH  # with a graph
         self._norm_shape: tuple[int, ...] | None = None  # of a sample in this batch's first BatchNorm
         self._objections: list[Objection] = []  # for the next backward to raise on all workers
-        self._partners: set[Pass] = set()  # the passes that the latest backward trained on
+        self.trained_last: set[Pass] = set()  # the passes that the latest backward trained on
         self._since_load: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._resume_warning: str | None = None  # why a checkpoint now could not continue exactly
 
@@ -94,6 +94,10 @@ class BatchTracker:
     def begin_pass(self, new: Pass) -> None:
         self._loops.begin_pass(new)
         self._since_load.add(new)
+
+    def ask_for_turn(self, running: Pass) -> None:
+        for observer in self._observers:
+            observer.on_next_turn(running)
 
     def before_load(self) -> None:
         """Forget the passes so far, since a resumed script repeats all that comes before its `load`."""
@@ -107,8 +111,8 @@ class BatchTracker:
             observer.on_batch(info, data)
 
     def end_pass(self, ended: Pass) -> None:
-        if ended in self._partners and not ended.exhausted:
-            ended.ended_with = next((other for other in self._partners if other.exhausted), None)
+        if ended in self.trained_last and not ended.exhausted:
+            ended.ended_with = next((other for other in self.trained_last if other.exhausted), None)
         self._results.leave_batch(is_followed=False)
         self._loops.end_pass(ended)
         self._batches.end_pass(ended)
@@ -124,6 +128,8 @@ class BatchTracker:
 
     def _begin_forward(self, inputs: object, origin: Origin) -> None:
         self._draws.begin_forward()
+        for observer in self._observers if self._backward is None else ():
+            observer.on_forward(inputs)
         self._loops.record_use()
         if self._backward is None:
             if self.watch.is_enabled:
@@ -180,6 +186,8 @@ class BatchTracker:
         if self._norm_shape is not None:
             objections.append(claims.Alike(_PADDED_BATCH_NORM, self._norm_shape, place))
         self._objections = []
+        for observer in self._observers:
+            observer.on_backward(loss, attribution.info, weighing)
         self._draws.begin_backward()
         self._progress.backwards += 1
         if self._batches.has_yielded:
@@ -187,14 +195,12 @@ class BatchTracker:
             if self._loops.is_late_micro_batch(attribution):
                 objections.append(_LATE_MICRO_BATCH)
             self._mark_training(attribution)
-            if any(own.start.is_look for own in self._partners):
+            if any(own.start.is_look for own in self.trained_last):
                 objections.append(_TRAINED_ON_A_LOOK)
-            if self._loaders.doubtful and self._partners:
+            if self._loaders.doubtful and self.trained_last:
                 objections += self._settle_doubt()
             self._batches.record_use(attribution.origin)
             self._loops.record_use()
-        for observer in self._observers:
-            observer.on_backward(loss, attribution.info, weighing)
         self._backward = attribution
         return objections
 
@@ -220,7 +226,7 @@ class BatchTracker:
 
     def _settle_doubt(self) -> list[Objection]:
         """Check that the first loader to train after a load is the one that got the saved place."""
-        if all(own.source.number in self._loaders.doubtful for own in self._partners):
+        if all(own.source.number in self._loaders.doubtful for own in self.trained_last):
             return [_TRAINED_ON_A_STRANGER]
         self._loaders.doubtful = set()
         return []
@@ -242,12 +248,12 @@ class BatchTracker:
         for own, newest in partners.items():
             own.mark_trained(self._reached(newest, attribution, outstanding).info)
         self._loaders.after_backward(newcomers)
-        self._partners = set(partners)
+        self.trained_last = set(partners)
 
     def _goes_on(self, only: YieldedBatch) -> bool:
         """Move the place on if this is the usual loop, in which one pass trains on its newest batch."""
         own = only.origin
-        if not (own.active and own.trained and self._partners == {own}):
+        if not (own.active and own.trained and self.trained_last == {own}):
             return False
         own.mark_trained(only.info)
         self._loaders.after_backward(())

@@ -29,6 +29,7 @@ from abreast.step.buffer_check import BufferCheck
 from abreast.step.chunks import ChunkLoops
 from abreast.step.closures import ClosureLosses
 from abreast.step.loss_scale import LossScale
+from abreast.step.not_finite import NotFinite
 from abreast.step.observers import Observer
 from abreast.step.pace import Pace
 from abreast.step.planner import BackwardPlanner
@@ -70,9 +71,12 @@ class StepController:
         metrics: Metrics,
         replicas: ReplicaCheck,
         loss_scale: LossScale | None,
+        not_finite: NotFinite,
         observers: Sequence[Observer],
     ) -> None:
         self.sync = make_sync(self)
+        self.sync.before_sum = not_finite.look_at
+        self._not_finite = not_finite
         self.planner = BackwardPlanner(
             topology, registry, progress, tracker, loops, chunks, metrics.exchange, settings.bitwise
         )
@@ -105,6 +109,11 @@ class StepController:
         return Phase.ACCUMULATING if self.sync.open_windows else self._phase_outside_windows
 
     @property
+    def is_between_steps(self) -> bool:
+        """Whether no gradients are on their way."""
+        return self.phase not in (Phase.BACKWARD, Phase.ACCUMULATING)
+
+    @property
     def compression_ratio(self) -> float:
         return self.sync.compression_ratio
 
@@ -117,7 +126,7 @@ class StepController:
         """Change the strategy, as a model that the user has sharded needs when it is prepared."""
         self.check_reduced("prepare")
         self.sync.release()
-        self.sync = sync
+        self.sync, sync.before_sum = sync, self.sync.before_sum
         sync.track(range(len(self._registry.parameters.tensors)))
 
     # Backward passes
@@ -237,6 +246,7 @@ class StepController:
             self._loops.next_window()
         if reduction is None:
             return
+        self._not_finite.end_reduction()
         self._phase_outside_windows = Phase.REDUCED
         self._updates.stepped_since_reduction.clear()
         self._has_sparse_gradients |= bool(reduction.sparse)
@@ -353,6 +363,7 @@ class StepController:
 
     def check_weights_now(self) -> None:
         """Wait for the device, and raise if any loss since the last check had an invalid weight."""
+        self._not_finite.catch_up()
         self.planner.late_checks.check_now()
 
     def close(self) -> None:

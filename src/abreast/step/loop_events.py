@@ -66,6 +66,10 @@ class LoopEvents:
             if self.loops.end_turn(running):
                 self.controller.discard_windows()
 
+    def ask_for_turn(self, running: Pass) -> None:
+        self.chunks.finish()
+        self.tracker.ask_for_turn(running)
+
     def synchronize(self) -> None:
         self.chunks.finish()
 

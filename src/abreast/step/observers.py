@@ -5,14 +5,21 @@ from collections.abc import Mapping
 import torch
 
 from abreast.data.batch_info import BatchInfo
+from abreast.data.passes import Pass
 from abreast.loss.weights import Weighing
 
 
 class Observer:
     """Is told of batches, backward passes, steps and logs, and changes nothing. Override what you need."""
 
+    def on_next_turn(self, running: Pass) -> None:
+        """Hear that the loop has asked a pass for its next turn, which may be past its end."""
+
     def on_batch(self, info: BatchInfo, data: object) -> None:
         """Hear of a batch that a prepared loader is about to yield."""
+
+    def on_forward(self, inputs: object) -> None:
+        """Hear that a prepared model is about to run on these arguments."""
 
     def on_backward(self, loss: torch.Tensor | None, info: BatchInfo | None, weighing: Weighing) -> None:
         """Hear of a backward pass that is about to run. The loss of a bare `loss.backward()` is None."""

@@ -8,7 +8,8 @@ import torch
 
 from abreast.checkpoint.format import catalog, tensor_files
 from abreast.checkpoint.format.lazy_tensors import LazyTensor, on_meta, row_of
-from abreast.checkpoint.storage import Draft, files, writing
+from abreast.checkpoint.storage import draft_of, writing
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.errors import CheckpointError
 
 _BLOCK_BYTES = 1 << 22
@@ -38,32 +39,39 @@ def select_exportable(state: Mapping[str, object]) -> tuple[Weights, dict[str, s
     return weights, unfit
 
 
-def check_outside_checkpoints(file: Path) -> None:
+def check_outside_checkpoints(file: AnyPath) -> None:
     """Refuse to write a file inside a checkpoint, or over a link to one, such as `save_state` leaves."""
-    twins = [path / file.name for path in catalog.newest_first(file.parent) if file.is_file()]
-    linked = [twin.parent for twin in twins if twin.is_file() and twin.samefile(file)]
-    for parent in (*file.parent.resolve().joinpath(file.name).parents, *file.resolve().parents, *linked):
+    around: list[AnyPath] = [file.parent]
+    if isinstance(file, Path):
+        twins = [
+            file.parent / path.name / file.name
+            for path in catalog.newest_first(file.parent)
+            if file.is_file()
+        ]
+        linked = [twin.parent for twin in twins if twin.is_file() and twin.samefile(file)]
+        around = [*file.parent.resolve().joinpath(file.name).parents, *file.resolve().parents, *linked]
+    for parent in around:
         if catalog.is_checkpoint(parent):
             raise CheckpointError(
                 f"{file} leads into the checkpoint {parent}, which must not change; export to another place"
             )
 
 
-def write(root: Path, content: Mapping[str, Weights]) -> None:
+def write(root: AnyPath, content: Mapping[str, Weights]) -> None:
     """Write a safetensors file for each name in `content`. They appear in `root` together."""
     for name in content:
         check_outside_checkpoints(root / name)
     # A draft with a purpose takes no lock, so a job can go on saving in `root`.
-    with writing(root, "an export"), Draft.of(root, "abreast export") as draft:
+    with writing(root, "an export"), draft_of(root, "abreast export") as draft:
         for name, weights in content.items():
-            _write_file(draft.path / name, weights)
+            _write_file(draft.for_large_files() / name, weights)
         draft.commit()
 
 
-def _write_file(path: Path, weights: Weights) -> None:
+def _write_file(path: AnyPath, weights: Weights) -> None:
     file = tensor_files.TensorFile({key: on_meta(value) for key, value in weights.items()})
     values = itertools.chain.from_iterable(_read_in_chunks(weights[key]) for key in file.tensors)
-    files.write(path, file.chunks(values))
+    file.write(path, values)
 
 
 def _read_in_chunks(tensor: torch.Tensor | LazyTensor) -> Iterator[torch.Tensor]:

@@ -1,7 +1,6 @@
 """Writing a model's whole weights, one tensor at a time, for use outside the run."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -9,6 +8,7 @@ from abreast.checkpoint.format.catalog import WEIGHTS
 from abreast.checkpoint.format.tensor_files import TensorFile
 from abreast.checkpoint.state.checks import check_loaded
 from abreast.checkpoint.storage import files, shared_draft, writing
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.unshard import assemble
 from abreast.errors import CheckpointError, warn
@@ -16,7 +16,7 @@ from abreast.weights import peft_export, transformers_files
 from abreast.weights.transformers_files import INDEX, WeightGroup, Weights
 
 
-def export(workers: WorkerGroup, model: torch.nn.Module, root: Path) -> None:
+def export(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath) -> None:
     """Write a PEFT model's adapters into `root`, or all weights of any other model. Every worker calls it."""
     model = transformers_files.plain_module(model)
     with workers.fail_together(Call(Op.SAVE, "export")):
@@ -38,7 +38,7 @@ def export(workers: WorkerGroup, model: torch.nn.Module, root: Path) -> None:
                 draft.commit()
 
 
-def _export_weights(workers: WorkerGroup, model: torch.nn.Module, root: Path) -> None:
+def _export_weights(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath) -> None:
     """Write `model.safetensors`, and for a transformers model its configuration too."""
     with workers.fail_together(Call(Op.SAVE, "laying out an export")):
         groups = transformers_files.groups_for_file(model, _weights_of(model))
@@ -54,7 +54,7 @@ def _export_weights(workers: WorkerGroup, model: torch.nn.Module, root: Path) ->
                 with writing(root, "an export"):
                     transformers_files.write_configuration(model, in_draft)
                     files.sync_all(in_draft)
-                    files.write(in_draft / WEIGHTS, file.chunks(_converted(groups, wholes)))
+                    file.write(draft.for_large_files() / WEIGHTS, _converted(groups, wholes))
                     draft.commit()
         finally:
             for _ in groups:  # every worker assembles every tensor, whatever became of the file

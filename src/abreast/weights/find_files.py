@@ -1,18 +1,20 @@
 """Finding the safetensors files that `load_weights` is given: a file, a folder, or a name on the hub."""
 
-import os
+import contextlib
 import re
 import socket
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import safetensors
 
-from abreast._util.paths import local_folder
 from abreast.checkpoint.format import catalog
 from abreast.checkpoint.format.lazy_tensors import LazyTensor, tensors_of
-from abreast.checkpoint.storage import Damaged, documents, files
+from abreast.checkpoint.storage import Damaged, Location, documents, files, find_folder
+from abreast.checkpoint.storage.buckets import check_bucket_exists
+from abreast.checkpoint.storage.relay import as_worker_0_sees
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError
 from abreast.weights.transformers_files import INDEX
@@ -21,30 +23,45 @@ _SAMPLED_BYTES = 4096
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.safetensors)")
 
 
-def locate(workers: WorkerGroup, source: str | os.PathLike[str], revision: str | None) -> Path:
-    """Find the weights on this machine. If that takes a download, the machine's first worker makes it.
+@contextlib.contextmanager
+def located(workers: WorkerGroup, source: Location, revision: str | None) -> Iterator[AnyPath]:
+    """Yield the path of the weights. A worker that lacks a local path reads worker 0's."""
+    with workers.fail_together(Call(Op.LOAD, "checking the source")):
+        path = find_folder(source)
+        if not (exists := path.exists()):
+            check_bucket_exists(path)
+    own = (exists, isinstance(source, str) and bool(_HUB_NAME.fullmatch(source)))
+    everyone = workers.all_gather_object(Call(Op.LOAD, "weights"), own, everyone=True)
+    if not everyone[0][0] and any(other for other, _ in everyone.values()):
+        raise CheckpointError(
+            f"only some workers see {source}, and worker 0 does not; put it on that machine"
+        )
+    workers.check_same(Call(Op.LOAD, "revision"), {"revision": revision})
+    if everyone[0] == (False, True):
+        yield _fetch(workers, str(source), revision)
+        return
+    if revision is not None:
+        raise ValueError(f"revision={revision!r} is for a name on the hub, and {source} is a path; drop it")
+    with as_worker_0_sees(workers, Call(Op.LOAD, "finding weights"), path, _has_weights(path)) as view:
+        yield view
+
+
+def _has_weights(path: AnyPath) -> bool:
+    return path.is_file() or any((path / name).exists() for name in (catalog.WEIGHTS, INDEX))
+
+
+def _fetch(workers: WorkerGroup, source: str, revision: str | None) -> Path:
+    """Have each machine's first worker download weights from the hub.
 
     Worker 0 chooses the commit, since the machines' caches may each remember another.
     """
-    with workers.fail_together(Call(Op.LOAD, "checking the source")):
-        path, machine = local_folder(source), socket.gethostname()
-    is_on_hub = isinstance(source, str) and bool(_HUB_NAME.fullmatch(source)) and not path.exists()
-    everyone = workers.all_gather_object(Call(Op.LOAD, "weights"), (machine, is_on_hub), everyone=True)
-    if len({on_hub for _, on_hub in everyone.values()}) > 1:
-        raise CheckpointError(f"only some workers see {source}; use a folder that all machines share")
-    workers.check_same(Call(Op.LOAD, "revision"), {"revision": revision})
-    if not is_on_hub:
-        if revision is not None:
-            raise ValueError(
-                f"revision={revision!r} is for a name on the hub, and {source} is a path; drop it"
-            )
-        return path
+    machines = workers.all_gather_object(Call(Op.LOAD, "machines"), socket.gethostname())
     with workers.fail_together(Call(Op.LOAD, "choosing a commit"), patient=True):
-        own = _download(str(source), revision, with_shards=False).parent.name if workers.rank == 0 else ""
+        own = _download(source, revision, with_shards=False).parent.name if workers.rank == 0 else ""
     commit = workers.all_gather_object(Call(Op.LOAD, "commit chosen"), own)[0]
-    first = min(rank for rank, (other, _) in everyone.items() if other == machine)
+    first = min(rank for rank, other in machines.items() if other == machines[workers.rank])
     with workers.fail_together(Call(Op.LOAD, "downloading"), patient=True):
-        downloaded = str(_download(str(source), commit, with_shards=True)) if workers.rank == first else ""
+        downloaded = str(_download(source, commit, with_shards=True)) if workers.rank == first else ""
     return Path(workers.all_gather_object(Call(Op.LOAD, "downloaded"), downloaded)[first])
 
 
@@ -53,14 +70,14 @@ def checksum_starts(tensors: Mapping[str, LazyTensor]) -> int:
     checksum = 0
     for name in sorted(tensors):
         (block,) = tensors[name].blocks
-        with open(block.file, "rb", buffering=0) as file:
+        with block.file.open("rb") as file:
             file.seek(block.offset)
             size = tensors[name].shape.numel() * tensors[name].dtype.itemsize
             checksum = zlib.crc32(file.read(min(size, _SAMPLED_BYTES)), checksum)
     return checksum
 
 
-def tensors_at(path: Path) -> dict[str, LazyTensor]:
+def tensors_at(path: AnyPath) -> dict[str, LazyTensor]:
     """List the tensors of a file, an index or a folder. As in transformers, a single file beats an index."""
     if path.is_dir():
         if not (found := [path / name for name in (catalog.WEIGHTS, INDEX) if (path / name).exists()]):
@@ -79,14 +96,14 @@ def tensors_at(path: Path) -> dict[str, LazyTensor]:
     return {name: content[file][name] for name, file in file_of.items()}
 
 
-def _tensors_in(file: Path) -> dict[str, LazyTensor]:
+def _tensors_in(file: AnyPath) -> dict[str, LazyTensor]:
     try:
         return tensors_of(file)
     except (OSError, safetensors.SafetensorError) as error:
         raise _unreadable(file, str(error)) from error
 
 
-def read_index(file: Path) -> dict[str, str]:
+def read_index(file: AnyPath) -> dict[str, str]:
     """Read the name of each tensor's file from an index."""
     try:
         file_of = dict(documents.read(file)["weight_map"].items())
@@ -98,13 +115,13 @@ def read_index(file: Path) -> dict[str, str]:
     return file_of
 
 
-def _unreadable(file: Path, reason: str) -> Damaged:
+def _unreadable(file: AnyPath, reason: str) -> Damaged:
     return Damaged(
         f"cannot read weights from {file} ({reason}). Nothing was changed; check the path, or fetch it again"
     )
 
 
-def _download(name: str, revision: str | None, *, with_shards: bool) -> Path:
+def _download(name: str, revision: str | None, *, with_shards: bool) -> AnyPath:
     """Fetch the weights' file or their index. In the hub's cache, its folder is named after the commit."""
     try:
         from huggingface_hub import hf_hub_download

@@ -1,30 +1,36 @@
 """Filling a prepared model from files of weights, of which each worker reads its own shards."""
 
 import collections
-import os
 from collections.abc import Collection
 
 import torch
 
 from abreast._util import empty_parameters, shards
 from abreast.checkpoint.format.lazy_tensors import LazyTensor, fill_model, read_like
+from abreast.checkpoint.storage import AnyPath, Location
+from abreast.checkpoint.storage.buckets import Bucket
+from abreast.checkpoint.storage.remote import RemotePath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError, warn
 from abreast.weights import find_files, peft_load, transformers_files
 
 
 def load_weights(
-    workers: WorkerGroup, model: torch.nn.Module, source: str | os.PathLike[str], revision: str | None
+    workers: WorkerGroup, model: torch.nn.Module, source: Location, revision: str | None
 ) -> None:
     """Fill a model from a safetensors file, a Hugging Face folder or a hub name. Every worker calls it."""
-    model = transformers_files.plain_module(model)
-    path = find_files.locate(workers, source, revision)
+    with find_files.located(workers, source, revision) as path:
+        _load(workers, transformers_files.plain_module(model), path, source)
+
+
+def _load(workers: WorkerGroup, model: torch.nn.Module, path: AnyPath, source: Location) -> None:
     with workers.fail_together(Call(Op.LOAD, "checking weights")):
         if any(parameter.is_meta for parameter in model.parameters()):
             raise CheckpointError("the model has no storage yet; pass it to run.prepare before load_weights")
         peft_load.refuse_saved_adapter(path)
         stored = find_files.tensors_at(path)
-        sample = find_files.checksum_starts(stored) if workers.size > 1 else 0
+        is_in_bucket = isinstance(path, RemotePath) and isinstance(path.store, Bucket)  # and so alike for all
+        sample = find_files.checksum_starts(stored) if workers.size > 1 and not is_in_bucket else 0
         base = peft_load.base_for(model, stored)
         target = model if base is None else base
         try:

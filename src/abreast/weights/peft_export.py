@@ -8,7 +8,6 @@ on the meta device, so that the frozen base is never put together. A rehearsal s
 """
 
 import contextlib
-import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from abreast._util import rng, shards
 from abreast.checkpoint.format.lazy_tensors import on_meta
+from abreast.checkpoint.storage import files
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.unshard import assemble
 from abreast.weights import transformers_files
@@ -60,10 +61,10 @@ def assemble_saved(workers: WorkerGroup, model: "PeftModel") -> Replacements:
     return replacements
 
 
-def copy_model_card(folder: Path, draft: Path) -> None:
+def copy_model_card(folder: AnyPath, draft: Path) -> None:
     """Give the draft of a folder that folder's model card, since PEFT adds to one that it finds."""
     if (card := folder / _MODEL_CARD).is_file():
-        shutil.copyfile(card, draft / _MODEL_CARD)
+        files.copy(card, draft / _MODEL_CARD)
 
 
 def write(model: "PeftModel", replacements: Replacements, folder: Path) -> None:

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from abreast._util import empty_parameters, rng
 from abreast.checkpoint.format.catalog import WEIGHTS
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import CheckpointError, warn
 from abreast.weights.transformers_files import INDEX, plain_module
@@ -17,7 +17,7 @@ _WRAPPED = ".base_layer."
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
-def refuse_saved_adapter(path: Path) -> None:
+def refuse_saved_adapter(path: AnyPath) -> None:
     """Raise if the path holds only a PEFT adapter, which needs a configuration that only PEFT can apply."""
     if path.name == _ADAPTER_WEIGHTS:
         folder = path.parent
@@ -25,8 +25,8 @@ def refuse_saved_adapter(path: Path) -> None:
         if (path / _ADAPTER_WEIGHTS).exists():
             warn(f"{path} also holds a PEFT adapter, which was left out; load it with model.load_adapter")
         return
-    elif found := [*path.glob(_ADAPTER_WEIGHTS), *sorted(path.glob(f"*/{_ADAPTER_WEIGHTS}"))]:
-        folder = found[0].parent
+    elif found := list[AnyPath]([*path.glob(_ADAPTER_WEIGHTS), *path.glob(f"*/{_ADAPTER_WEIGHTS}")]):
+        folder = min(found, key=lambda file: (file.parent != path, str(file))).parent
     else:
         return
     raise CheckpointError(

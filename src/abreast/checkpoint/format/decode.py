@@ -20,6 +20,7 @@ from abreast.checkpoint.format.tensor_files import DTYPES
 from abreast.checkpoint.format.upgrade import upgrade
 from abreast.checkpoint.storage import Damaged, documents
 from abreast.checkpoint.storage.manifests import Manifest
+from abreast.checkpoint.storage.remote import AnyPath, StoreError
 
 MALFORMED = (
     ArithmeticError,
@@ -68,7 +69,7 @@ _VALUES: dict[str, tuple[schema.Form, Callable[[Any], object]]] = {
 _MAY_HOLD_LAZY = {"$tuple", "$deque"}
 
 
-def read(path: Path, manifest: Manifest) -> dict[str, Any]:
+def read(path: AnyPath, manifest: Manifest) -> dict[str, Any]:
     """Read the state of a checkpoint whose checksums have been verified, or raise `Damaged`."""
     try:
         tensors = {"$tensor": tensors_of(path / catalog.TENSORS) | _sharded_tensors(path, manifest)}
@@ -80,6 +81,8 @@ def read(path: Path, manifest: Manifest) -> dict[str, Any]:
         decoder.check_uses(state.get("models"))
         schema.check_state(state)
         upgrade(state)
+    except StoreError:
+        raise
     except (OSError, safetensors.SafetensorError, *MALFORMED) as error:
         reason = error if isinstance(error, schema.WrongForm) else repr(error)
         raise Damaged(f"{path} cannot be read ({reason})") from error
@@ -99,7 +102,7 @@ def is_covered(entry: Mapping[str, Any]) -> bool:
     )
 
 
-def _sharded_tensors(path: Path, manifest: Manifest) -> dict[str, LazyTensor]:
+def _sharded_tensors(path: AnyPath, manifest: Manifest) -> dict[str, LazyTensor]:
     paths = {name: path / name for name in catalog.shard_files(manifest)}
     unclaimed = {name: manifest["files"][name]["bytes"] for name in paths}
     tensors = {}

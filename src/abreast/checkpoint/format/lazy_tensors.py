@@ -4,8 +4,10 @@ They are read, and not mapped: the pages of a map would stay in the worker's res
 """
 
 import collections
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,16 +20,18 @@ from abreast._util.nested import map_leaves
 from abreast._util.shards import Box
 from abreast.checkpoint.format.tensor_files import DTYPES
 from abreast.checkpoint.storage import files
+from abreast.checkpoint.storage.remote import AnyPath, RemotePath
 from abreast.comm.transport import as_bytes
 from abreast.errors import CheckpointError
 
 _BYTES_AT_ONCE = 1 << 20
+_MAX_HEADER = 10**8  # bytes, as in safetensors
 
 
 class FileBlock(NamedTuple):
     """A block of a tensor, whose elements lie in order in a file from `offset` on."""
 
-    file: Path
+    file: AnyPath
     offset: int
     box: Box
 
@@ -71,9 +75,10 @@ class LazyTensor:
         if is_like_the_file and target.is_cpu and target.is_contiguous():
             buffer = target  # copying a tensor onto itself costs nothing
         else:
-            num_rows = min(len(target), max(1, _BYTES_AT_ONCE // row_bytes))
+            at_once = block.file.store.max_read if isinstance(block.file, RemotePath) else _BYTES_AT_ONCE
+            num_rows = min(len(target), max(1, at_once // row_bytes))
             buffer = torch.empty(num_rows, *row_shape, dtype=self.dtype, device="cpu")
-        with open(block.file, "rb") as file:
+        with block.file.open("rb") as file:
             file.seek(block.offset + (rows.start - block.box[0].start) * row_bytes)
             for some_rows in target.split(len(buffer)):
                 chunk = buffer[: len(some_rows)]
@@ -157,10 +162,9 @@ def on_meta(tensor: torch.Tensor | LazyTensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def tensors_of(file: Path) -> dict[str, LazyTensor]:
+def tensors_of(file: AnyPath) -> dict[str, LazyTensor]:
     """List the tensors of a safetensors file, reading only its header."""
-    files.size_of(file)  # opening a pipe would wait for ever
-    with safetensors.safe_open(file, "numpy"), open(file, "rb") as opened:  # the first checks the header
+    with _with_header_of(file) as local, safetensors.safe_open(local, "numpy"), local.open("rb") as opened:
         length = int.from_bytes(opened.read(8), "little")
         header = json.loads(opened.read(length))
     header.pop("__metadata__", None)
@@ -172,6 +176,21 @@ def tensors_of(file: Path) -> dict[str, LazyTensor]:
         block = FileBlock(file, 8 + length + entry["data_offsets"][0], box)
         tensors[name] = LazyTensor(DTYPES[entry["dtype"]], entry["shape"], [block])
     return tensors
+
+
+@contextlib.contextmanager
+def _with_header_of(file: AnyPath) -> Iterator[Path]:
+    """Yield a local file in which safetensors can check the header. Of a remote file, the rest is a hole."""
+    size = files.size_of(file)  # opening a pipe would wait for ever
+    if not isinstance(file, RemotePath):
+        yield file
+        return
+    with file.open("rb") as remote, tempfile.NamedTemporaryFile() as local:
+        start = remote.read(min(8, size))
+        local.write(start + remote.read(min(int.from_bytes(start, "little"), size - len(start), _MAX_HEADER)))
+        local.truncate(size)
+        local.flush()
+        yield Path(local.name)
 
 
 def concatenate(tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:

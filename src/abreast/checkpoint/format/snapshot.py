@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from abreast.checkpoint.format.staging import StagingBuffer
 from abreast.checkpoint.format.tensor_files import TensorFile, dtype_name
 from abreast.checkpoint.storage import documents, files
 from abreast.checkpoint.storage.manifests import Manifest
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.errors import CheckpointError
 
 State = dict[str, Any]
@@ -40,6 +40,7 @@ class Snapshot:
     ) -> None:
         self._is_finite = are_finite(trained, rank, size)
         self.step: int = rest["step"]
+        self.leads = rank == 0
         self._is_detached = False
         weights: dict[str, torch.Tensor] | None = {}
         if models and any(map(shards.is_sharded, models[0].values())):
@@ -74,13 +75,13 @@ class Snapshot:
             content.update({name: next(copies) for name in content})
         self._is_detached = True
 
-    def write(self, folder: Path) -> WrittenFiles:
+    def write(self, folder: AnyPath) -> WrittenFiles:
         """Write this worker's files. In the background it starts no thread, which Python refuses at exit."""
         entries = {}
         if self._text:
             entries[catalog.STATE] = files.write(folder / catalog.STATE, [self._text], one_thread=True)
         for name, file in self._tensor_files.items():
-            entries[name] = files.write(folder / name, file.chunks(), one_thread=self._is_detached)
+            entries[name] = file.write(folder / name, one_thread=self._is_detached)
         return WrittenFiles(entries, self._locations, self._is_finite)
 
     def make_manifest(self, checkpoint_id: str, owner: str, everyone: Sequence[WrittenFiles]) -> Manifest:

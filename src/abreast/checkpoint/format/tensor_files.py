@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from abreast.checkpoint.storage import files
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.comm.transport import as_bytes
 from abreast.errors import CheckpointError
 
@@ -40,7 +42,7 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class TensorFile:
-    """The bytes of a safetensors file with these tensors. Making it raises for a dtype that the format lacks.
+    """A safetensors file with these tensors. Making it raises for a dtype that the format lacks.
 
     Wide dtypes come first, which keeps every tensor aligned, unless the caller asks to `keep_order`.
     """
@@ -51,13 +53,17 @@ class TensorFile:
             self.tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
         self.header = _header_of(self.tensors)
 
-    def chunks(self, values: Iterable[torch.Tensor] | None = None) -> Iterator[Any]:
-        """Yield the bytes. For tensors on the meta device, `values` gives their elements, in their order."""
+    def write(
+        self, path: AnyPath, values: Iterable[torch.Tensor] | None = None, *, one_thread: bool = False
+    ) -> files.FileEntry:
+        """Write the file. For tensors on the meta device, `values` gives their elements, in their order."""
         values = self.tensors.values() if values is None else values
-        return itertools.chain([self.header], itertools.chain.from_iterable(map(_chunks_of, values)))
+        chunks = itertools.chain([self.header], itertools.chain.from_iterable(map(_chunks_of, values)))
+        size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in self.tensors.values())
+        return files.write(path, chunks, size=size, one_thread=one_thread)
 
 
-def replaced_weights(folder: Path, draft: Path) -> list[Path]:
+def replaced_weights(folder: AnyPath, draft: Path) -> list[AnyPath]:
     """List the weights in `folder` that a reader might prefer to the new ones in `draft`.
 
     Those are the files of the same kind, whether whole, in shards, or an index.

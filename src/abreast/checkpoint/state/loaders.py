@@ -1,6 +1,5 @@
 """The loaders' places and the seeds, in a checkpoint."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from abreast._util import rng
@@ -23,17 +22,16 @@ def collect_seeds(loaders: RunLoaders) -> State:
     return {"seed": seeds.number, "seeds": rest | {"looks": loaders.order.looks_since_backward}}
 
 
-def collect(loaders: RunLoaders, schedulers: Sequence[object]) -> list[State]:
+def collect(loaders: RunLoaders, schedulers: Sequence[object], is_saved: bool) -> list[State]:
     """Return the signature and the place of each of this worker's loaders."""
     scheduled_epochs = {getattr(scheduler, "last_epoch", None) for scheduler in schedulers}
     saved = []
     for position in loaders.positions:
-        place = position.place(scheduled_epochs)
-        state = {key: getattr(place, key) for key in _PLACE} | {
-            "history": dataclasses.asdict(position.history)
-        }
+        place = position.place(scheduled_epochs, is_saved)
+        state = {key: getattr(place, key) for key in _PLACE} | {"history": dict(vars(position.history))}
         saved.append({"signature": position.source.signature(), "state": state})
-    loaders.order.after_save(any(entry["state"]["draws"] is not None for entry in saved))
+    if is_saved:
+        loaders.order.after_save(any(entry["state"]["draws"] is not None for entry in saved))
     return saved
 
 

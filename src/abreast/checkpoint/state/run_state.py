@@ -15,7 +15,7 @@ from abreast.checkpoint.state.checks import check_equal, check_loaded, check_ten
 from abreast.checkpoint.state.forgotten_schedulers import ForgottenSchedulers
 from abreast.checkpoint.state.frozen import FrozenParameters
 from abreast.checkpoint.state.loader_pairing import LoaderPairing
-from abreast.comm import Call, Op
+from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
 from abreast.data.run_loaders import RunLoaders
@@ -43,6 +43,7 @@ class RunState:
     ) -> None:
         self._topology = topology
         self._workers = topology.workers
+        self._alone = WorkerGroup(None, topology.workers.device)
         self._registry = registry
         self._controller = controller
         self._tracker = tracker
@@ -58,20 +59,39 @@ class RunState:
 
     def collect(self) -> tuple[list[State], State]:
         """Return the models' states and all the rest. Every worker calls it, and gets the same keys."""
-        workers, registry, controller = self._workers, self._registry, self._controller
+        workers = self._workers
         with workers.fail_together(Call(Op.SAVE, "collecting")):
-            large_registered, own = self._collect_local()
+            self._check_may_save()
+            self._loaders.order.before_save()
+            large_registered, own = self._split(self._collect_own(is_saved=True))
+            rng.restart_rnn_dropout(workers.device)  # as the run that is resumed here will
         per_worker = list(workers.all_gather_object(Call(Op.SAVE, "workers"), own).values())
         self._replicas.check_weights(Call(Op.SAVE, "comparing weights"))
-        controller.buffers.before_save()
+        self._controller.buffers.before_save()
         self._tracker.warn_before_saving()
         self._forgotten.warn()
+        states, common = self._collect_common(workers)
+        layout = {"data_workers": self._topology.data_size, "workers": per_worker}
+        return states, common | {"registered": large_registered} | layout
+
+    def collect_alone(self) -> tuple[list[State], State]:
+        """Do as `collect` does, with no collective and no effect. `as_one_worker` completes the rest."""
+        states, common = self._collect_common(self._alone)
+        gradients = {name: gradient.clone() for name, gradient in common["gradients"].items()}
+        return states, common | {"gradients": gradients, "workers": self._collect_own(is_saved=False)}
+
+    def as_one_worker(self, rest: State) -> State:
+        large_registered, own = self._split(rest["workers"])
+        return rest | {"registered": large_registered, "data_workers": 1, "workers": [own]}
+
+    def _collect_common(self, workers: WorkerGroup) -> tuple[list[State], State]:
+        registry, controller = self._registry, self._controller
         counts, gradients = controller.state_dict(), self._waiting_gradients()
         state = {
             "step": counts["updates"],
             **loaders.collect_seeds(self._loaders),
             "controller": counts,
-            "studies": self._collect_lessons(),
+            "studies": self._collect_lessons(workers),
             "parameters": self._bare_parameters(),
             "optimizers": [
                 optimizers.collect(prepared, registry.parameters, workers) for prepared in registry.optimizers
@@ -80,17 +100,14 @@ class RunState:
                 {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
                 for scheduler in registry.schedulers
             ],
-            "registered": large_registered,
             "loss_scale": self._loss_scale and self._loss_scale.state_dict(),
             "gradients": gradients,
             "used_gradients": [name for name in self._gradients() if name not in gradients],
             "reducer": controller.reducer_state(),
             "compressor": compressors.collect(self._compressor, workers),
-            "data_workers": self._topology.data_size,
-            "workers": per_worker,
         }
-        # The parameters themselves show which sharded ones are tied.
-        options: State = {"keep_vars": True} if self.is_sharded else {}
+        # The parameters themselves show which sharded ones are tied, and which tensors only a step changes.
+        options: State = {"keep_vars": True} if self.is_sharded or workers is self._alone else {}
         return [model.state_dict(**options) for model in registry.models], state
 
     def trained_weights(self) -> list[torch.Tensor]:
@@ -124,10 +141,10 @@ class RunState:
                 registered.check(name, item, states[name])
             self._pairing(saved).check()
 
-    def _collect_lessons(self) -> State:
+    def _collect_lessons(self, workers: WorkerGroup) -> State:
         """Return what any worker has learnt in its studies. See Note [Studies]."""
         own = self._tracker.watch.lessons.state_dict()
-        everyone = self._workers.all_gather_object(Call(Op.SAVE, "lessons"), own, usually_equal=True)
+        everyone = workers.all_gather_object(Call(Op.SAVE, "lessons"), own, usually_equal=True)
         places = {key: own for others in reversed(everyone.values()) for key, own in others["places"].items()}
         return {**everyone[0], "places": places}
 
@@ -179,30 +196,35 @@ class RunState:
             elif name in used:
                 parameter.grad = shards.like(parameter, torch.zeros_like(shards.local(parameter)))
 
-    def _collect_local(self) -> tuple[State, State]:
-        """Return the states of the large registered objects, and what this worker saves of its own."""
+    def _check_may_save(self) -> None:
         if self._controller.phase is Phase.ACCUMULATING:
             raise CheckpointError(
                 "cannot save between the micro-batches of an update; save after optimizer.step()"
             )
         for model in self._registry.models:
             check_loaded(model, "save")
-        states = {name: item.state_dict() for name, item in self._registry.registered.items()}
+
+    def _collect_own(self, is_saved: bool) -> State:
+        """Return what may differ by worker, with the states of all registered objects."""
+        generators, objects = self._loaders.generators, self._registry.registered
+        return {
+            "registered": {name: item.state_dict() for name, item in objects.items()},
+            "random": generators.state_to_resume or generators.outer_state(),
+            **({"random_ahead": generators.outer_state()} if generators.state_to_resume else {}),
+            "loaders": loaders.collect(self._loaders, self._registry.schedulers, is_saved),
+            "in_place": registered.still_original(objects),
+        }
+
+    def _split(self, collected: State) -> tuple[State, State]:
+        """Return the states of the large registered objects, and what this worker saves of its own."""
+        states = collected["registered"]
         large = {
             name: state for name, state in states.items() if not registered.is_kept_per_worker(name, state)
         }
-        self._loaders.order.before_save()
-        generators = self._loaders.generators
-        random_state = generators.state_to_resume or generators.outer_state()
-        rng.restart_rnn_dropout(self._topology.workers.device)  # as the run that is resumed here will
-        own = {
-            "random": random_state,
-            **({"random_ahead": generators.outer_state()} if generators.state_to_resume else {}),
-            "unseeded": rng.seed_of(random_state["torch"]) is None,
-            "loaders": loaders.collect(self._loaders, self._registry.schedulers),
+        own = collected | {
+            "unseeded": rng.seed_of(collected["random"]["torch"]) is None,
             "registered": {name: state for name, state in states.items() if name not in large},
             "generators": registered.own_generators(large, self._workers.device),
-            "in_place": registered.still_original(self._registry.registered),
         }
         if on_host := registered.host_tensors(states):
             own["on_host"] = on_host

@@ -1,12 +1,12 @@
 """Reading JSON files of unknown origin, within limits that bound the time and the memory."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from abreast.checkpoint.storage import files
+from abreast.checkpoint.storage.remote import AnyPath
 
 MAX_BYTES = 1 << 28
 MAX_VALUES = 1 << 24  # each becomes a Python object, of up to 25 times the size of its text
@@ -20,10 +20,10 @@ class OverLimit(ValueError):
     """A JSON text is too large or too deeply nested."""
 
 
-def read(file: Path) -> Any:
+def read(file: AnyPath) -> Any:
     """Parse an ordinary file. Raises `OSError` or `ValueError`."""
     check_size(file.name, size := files.size_of(file))
-    with open(file, "rb") as opened:
+    with file.open("rb") as opened:
         text = opened.read(size)
     check(file.name, text)
     return json.loads(text.decode("utf-8-sig"))  # json would take UTF-16 too, which `check` misreads

@@ -1,111 +1,77 @@
-"""A draft is a hidden folder in which files are written before anybody can see them."""
+"""Opening a draft for any kind of folder, alone or with all workers."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from abreast._util.paths import real_location
-from abreast.checkpoint.storage import commit, files, hidden_folders, locks
-from abreast.checkpoint.storage.hidden_folders import FolderOrigin
-from abreast.checkpoint.storage.write_errors import NO_SPACE, SaveError, writing
+from abreast.checkpoint.storage import files, hidden_folders, uploads
+from abreast.checkpoint.storage.draft import Draft
+from abreast.checkpoint.storage.folder_draft import FolderDraft
+from abreast.checkpoint.storage.remote import AnyPath, RemotePath
+from abreast.checkpoint.storage.uploads import Upload
+from abreast.checkpoint.storage.write_errors import writing
 from abreast.comm import Call, Op, WorkerGroup
 
 
-class Draft:
-    """Files that are being written for the folder `home`. Write them under `path`, and then call `commit`.
+def draft_in(home: AnyPath, purpose: str = "") -> Draft:
+    """Make a draft of files that are to appear in `home`."""
+    return Upload(home, purpose) if isinstance(home, RemotePath) else FolderDraft(home, purpose)
 
-    It is a context manager, which removes what was not committed. Making one first tidies up after killed
-    jobs. With no `purpose`, it also keeps other jobs from saving in `home` until it is closed. Drafts with
-    different purposes may be written side by side.
-    """
 
-    def __init__(self, home: Path, purpose: str = "") -> None:
-        self.home = home = real_location(home)
-        with contextlib.ExitStack() as stack:
-            if not purpose:
-                files.make_folder(home)
-                stack.enter_context(locks.exclusive(home))
-            hidden_folders.tidy(home, FolderOrigin.here(purpose))
-            self._hidden = hidden_folders.make(stack, home, FolderOrigin.here(purpose))
-            stack.callback(self._discard)
-            self._rename_error = _make_by_renaming(self._hidden / commit.NEW)
-            self.path = self._hidden / commit.NEW
-            self._stack = stack.pop_all()
+def draft_of(folder: AnyPath, purpose: str = "") -> Draft:
+    """Make a draft as `draft_in` does. On a disk, a folder that is new appears only with all its files."""
+    return Upload(folder, purpose) if isinstance(folder, RemotePath) else FolderDraft.of(folder, purpose)
 
-    @classmethod
-    def of(cls, folder: Path, purpose: str = "") -> "Draft":
-        """Make a draft whose `path` stands for `folder`. A new folder will appear with all its files."""
-        folder = real_location(folder)
-        for_new_folder = f"making {folder.name}"
-        if os.path.lexists(folder):
-            hidden_folders.tidy(folder.parent, FolderOrigin.here(for_new_folder))
-            return cls(folder, purpose)
-        draft = cls(folder.parent, for_new_folder)
-        draft.path /= folder.name
-        try:
-            draft.path.mkdir()
-        except BaseException:
-            draft.close()
-            raise
-        return draft
 
-    def check_moves_folders(self) -> None:
-        """Refuse a mount that cannot rename folders, as those of object stores often cannot."""
-        if self._rename_error is not None:
-            raise SaveError(
-                f"cannot rename a folder in {self.home} ({self._rename_error.strerror}), which is how a "
-                "checkpoint appears whole or not at all. Nothing was written; save on another file system, "
-                "and copy"
-            ) from self._rename_error
-
-    def commit(self, obsolete: Iterable[Path] = ()) -> None:
-        """Publish the files, which must be flushed, and take the `obsolete` ones away in the same step."""
-        real_home = self.home.resolve()
-        gone = [self.home / real_location(path).relative_to(real_home) for path in obsolete]
-        commit.commit(self._hidden, gone, moves_folders=self._rename_error is None)
-
-    def close(self) -> None:
-        """Remove what was not committed, and let other jobs save."""
-        self._stack.close()
-
-    def __enter__(self) -> "Draft":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _discard(self) -> None:
-        """Remove the draft, unless its commit has failed half way and waits for the next reader or writer."""
-        if not (self._hidden / commit.JOURNAL).exists():
-            hidden_folders.remove(self._hidden)
+def finish_commits(home: AnyPath) -> None:
+    """Finish the commits that killed jobs have begun in a folder. A reader calls it, and needs no lock."""
+    if isinstance(home, RemotePath):
+        uploads.finish_commits(home)
+    else:
+        hidden_folders.finish_commits(home)
 
 
 @contextlib.contextmanager
 def shared_draft(
-    workers: WorkerGroup, folder: Path, what: str, *, of_folder: bool = False, purpose: str = ""
+    workers: WorkerGroup, folder: AnyPath, what: str, *, of_folder: bool = False, purpose: str = ""
 ) -> Iterator[tuple[Draft | None, Path]]:
-    """Make a `Draft(folder)` or a `Draft.of(folder)` on worker 0, and give all workers its path."""
+    """Make a draft in or of a folder on worker 0, and give all workers its path, which some may not see."""
     with contextlib.ExitStack() as stack:
         draft = None
         with workers.fail_together(Call(Op.SAVE, "making a folder"), patient=True), writing(folder, what):
             if workers.rank == 0:
-                draft = stack.enter_context((Draft.of if of_folder else Draft)(folder, purpose))
-        own = os.path.relpath(draft.path.resolve(), folder.resolve()) if draft else ""
+                draft = stack.enter_context((draft_of if of_folder else draft_in)(folder, purpose))
+        base = folder.resolve() if isinstance(folder, Path) else Path(os.sep)
+        own = os.path.relpath(draft.path.resolve(), base) if draft else ""
         name = workers.all_gather_object(Call(Op.SAVE, "folder made"), own)[0]
         with workers.fail_together(Call(Op.SAVE, "cleaning up"), patient=True), stack:
-            yield draft, Path(os.path.normpath(folder.resolve() / name))
+            yield draft, Path(os.path.normpath(base / name))
 
 
-def _make_by_renaming(folder: Path) -> OSError | None:
-    """Make a folder, and return the error if the file system cannot rename one."""
-    probe = folder.with_name("probe")
-    probe.mkdir()
-    try:
-        probe.rename(folder)
-    except OSError as error:
-        if error.errno in NO_SPACE:
-            raise
-        folder.mkdir()
-        return error
-    return None
+def try_folder(workers: WorkerGroup, root: AnyPath) -> list[int]:
+    """Raise on all workers unless checkpoints can be saved in `root`, and list those that do not see it.
+
+    It leaves nothing behind, not even `root`.
+    """
+    levels_up = 0
+    with workers.fail_together(Call(Op.SAVE, "ending the trial")), contextlib.ExitStack() as stack:
+        with workers.fail_together(Call(Op.SAVE, "trying the folder"), patient=True), writing(root, "a file"):
+            token = ""
+            if workers.rank == 0:
+                while isinstance(root, Path) and not _above(root, levels_up).exists():
+                    levels_up += 1
+                draft = stack.enter_context(draft_in(_above(root, levels_up), "a trial"))
+                draft.check_moves_folders()
+                token = draft.token
+        levels_up, token = workers.all_gather_object(Call(Op.SAVE, "folder tried"), (levels_up, token))[0]
+        with workers.fail_together(Call(Op.SAVE, "looking at the folder")):
+            sees = (_above(root, levels_up) / token).exists()
+            if isinstance(root, RemotePath) and sees:  # each machine may have other credentials
+                files.write((root / token).parent / f"worker-{workers.rank}", [])
+        everyone = workers.all_gather_object(Call(Op.SAVE, "folder seen"), sees)
+    return [rank for rank, other in everyone.items() if not other]
+
+
+def _above(path: AnyPath, levels: int) -> AnyPath:
+    return _above(path.absolute().parent, levels - 1) if levels else path

@@ -1,15 +1,19 @@
 """Writing, flushing and verifying single files, and keeping names inside their folder."""
 
+import contextlib
 import errno
 import os
 import stat
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
+from abreast.checkpoint.storage.remote import AnyPath, RemotePath, Write
 from abreast.checkpoint.storage.write_errors import Damaged
+
+P = TypeVar("P", bound=AnyPath)
 
 _CHUNK = 1 << 23
 _SMALL = 1 << 16
@@ -23,18 +27,43 @@ class FileEntry(TypedDict):
     crc32: int
 
 
-def write(path: Path, chunks: Iterable[bytes | memoryview], *, one_thread: bool = False) -> FileEntry:
-    """Write a new file and flush it. Unless `one_thread`, a second thread computes the checksum meanwhile."""
-    checksum = 0
-    with open(path, "xb") as file, ThreadPoolExecutor(1) as summer:
+def write(
+    path: AnyPath, chunks: Iterable[bytes | memoryview], *, size: int = 0, one_thread: bool = False
+) -> FileEntry:
+    """Write a new file and flush it. Unless `one_thread`, a second thread computes the checksum meanwhile.
+
+    A bucket must know the `size` of a large file, to choose that of its parts.
+    """
+    written = checksum = 0
+    with creating(path, size) as append, ThreadPoolExecutor(1) as summer:
         for chunk in chunks:
             here = one_thread or len(chunk) <= _SMALL
             future = None if here else summer.submit(zlib.crc32, chunk, checksum)
-            file.write(chunk)
+            append(chunk)
             checksum = zlib.crc32(chunk, checksum) if future is None else future.result()
+            written += memoryview(chunk).nbytes
+    return {"bytes": written, "crc32": checksum}
+
+
+@contextlib.contextmanager
+def creating(path: AnyPath, size: int) -> Iterator[Write]:
+    """Write a new file, and flush it at the end of the block."""
+    if isinstance(path, RemotePath):
+        with path.store.creating(path.key, size) as append:
+            yield append
+        return
+    with open(path, "xb") as file:
+        yield file.write
         file.flush()
         os.fsync(file.fileno())
-        return {"bytes": file.tell(), "crc32": checksum}
+
+
+def copy(source: AnyPath, target: AnyPath) -> None:
+    if isinstance(target, Path):
+        make_folder(target.parent)
+    with creating(target, size_of(source)) as append:
+        for chunk in _chunks_of(source):
+            append(chunk)
 
 
 def sync(path: Path) -> None:
@@ -70,24 +99,52 @@ def sync_and_sum(folder: Path, names: Iterable[str]) -> dict[str, FileEntry]:
         return {name: future.result() for name, future in futures.items()}
 
 
-def entry_of(path: Path) -> FileEntry:
+def entry_of(path: AnyPath) -> FileEntry:
     """Read a file to find its size and checksum."""
-    size, checksum = size_of(path), 0
-    with open(path, "rb") as file:
-        for start in range(0, size, _CHUNK):
-            checksum = zlib.crc32(file.read(min(_CHUNK, size - start)), checksum)
+    size = checksum = 0
+    for chunk in _chunks_of(path):
+        size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
     return {"bytes": size, "crc32": checksum}
 
 
-def size_of(path: Path) -> int:
+def _chunks_of(path: AnyPath) -> Iterator[bytes]:
+    size, step = size_of(path), _CHUNK if isinstance(path, Path) else path.store.max_read
+    with path.open("rb") as file:
+        for start in range(0, size, step):
+            yield file.read(min(step, size - start))
+
+
+def size_of(path: AnyPath) -> int:
     """Give the size of an ordinary file, or of one that `path` links to. A pipe or a device is refused."""
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
+    if isinstance(path, RemotePath):
+        size = path.store.size(path.key)
+    else:
+        size = status.st_size if stat.S_ISREG((status := path.stat()).st_mode) else None
+    if size is None:
         raise OSError(errno.EINVAL, "it is no ordinary file", str(path))
-    return status.st_size
+    return size
 
 
-def verify(folder: Path, name: str, entry: FileEntry) -> None:
+def versions_under(folder: AnyPath) -> dict[str, str]:
+    """Find the files below a folder, also those that links lead to, each with a text that changes with it."""
+    if isinstance(folder, RemotePath):
+        return folder.versions()
+    found = {name_within(folder, path): path.stat() for path in folder.rglob("*") if path.is_file()}
+    return {name: f"{status.st_size} {status.st_mtime_ns}" for name, status in found.items()}
+
+
+def is_there(path: AnyPath) -> bool:
+    """Say whether a name is taken, if only by a dead link."""
+    return path.is_symlink() or path.exists()
+
+
+def name_within(folder: AnyPath | PurePosixPath, path: AnyPath | PurePosixPath) -> str:
+    """Return the way from a folder to a path of the same kind."""
+    start, end = (own.key if isinstance(own, RemotePath) else own for own in (folder, path))
+    return os.path.relpath(end, start)
+
+
+def verify(folder: AnyPath, name: str, entry: FileEntry) -> None:
     """Raise `Damaged` unless the file is as its entry says."""
     path = inside(folder, name)
     try:
@@ -107,22 +164,22 @@ def is_relative_name(name: object) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
-def inside(folder: Path, name: str) -> Path:
+def inside(folder: P, name: str) -> P:
     """Join a folder and a stored name, or raise if that leads elsewhere. Only its last step may be a link."""
     if not is_relative_name(name):
         raise Damaged(f"{folder} names {name!r}, but may name only files inside its own folder")
     for parent in PurePosixPath(name).parents[:-1]:
-        if os.path.islink(folder / parent):
-            raise linked_folder(folder / parent)
-    return folder / name
+        if (folder / str(parent)).is_symlink():
+            raise linked_folder(folder / str(parent))
+    return folder / name  # type: ignore[return-value]
 
 
-def linked_folder(path: Path) -> Damaged:
+def linked_folder(path: AnyPath) -> Damaged:
     """Make the error for a link that stands where a folder of ours belongs."""
     return Damaged(f"{path} is a link, which may lead anywhere; put the folder itself in its place")
 
 
-def is_folder(path: Path) -> bool:
+def is_folder(path: AnyPath) -> bool:
     """Say whether this is a folder itself, and not a link to one."""
     return path.is_dir() and not path.is_symlink()
 

@@ -7,18 +7,21 @@ import secrets
 import shutil
 import socket
 import stat
+import tempfile
 import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from abreast.checkpoint.storage import commit, files, locks
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.errors import warn
 
 _NAME = re.compile(r"\.abreast-partial-[0-9a-f]{16}(?:-([0-9a-f]{8})-([0-9a-f]{8}))?")
 _IDLE_SECONDS = 3600
 
-_warned_of: set[Path] = set()
+_warned_of: set[AnyPath] = set()
 
 
 class FolderOrigin(NamedTuple):
@@ -37,9 +40,9 @@ PRUNING = FolderOrigin("0" * 8, "0" * 8)
 """The origin of a folder that is being deleted. Any process may finish deleting it."""
 
 
-def new_name(home: Path, origin: FolderOrigin) -> Path:
+def new_name(origin: FolderOrigin) -> str:
     """Choose a name that was never used, since other machines may remember what an old one stood for."""
-    return home / f".abreast-partial-{secrets.token_hex(8)}-{origin.purpose}-{origin.machine}"
+    return f".abreast-partial-{secrets.token_hex(8)}-{origin.purpose}-{origin.machine}"
 
 
 def origin_of(name: str) -> FolderOrigin | None:
@@ -51,10 +54,23 @@ def origin_of(name: str) -> FolderOrigin | None:
 def make(stack: contextlib.ExitStack, home: Path, origin: FolderOrigin) -> Path:
     """Make a hidden folder and lock it. It tries again if another process tidies it away in between."""
     while True:
-        path = new_name(home, origin)
+        path = home / new_name(origin)
         files.make_folder(path)
         if stack.enter_context(locks.holding(path)) is not False:
             return path
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """Make a private temporary folder. If this process is killed, the next one that makes one removes it."""
+    home, origin = Path(tempfile.gettempdir()), FolderOrigin.here(f"scratch {secrets.token_hex(8)}")
+    tidy(home, origin)
+    with contextlib.ExitStack() as stack:
+        path = make(stack, home, origin)
+        stack.callback(remove, path)
+        path.chmod(0o700)
+        (path / commit.NEW).mkdir()
+        yield path / commit.NEW
 
 
 def finish_commits(home: Path) -> None:
@@ -96,12 +112,13 @@ def remove(path: Path) -> None:
             warn_of_undeletable(path, error)
 
 
-def warn_of_undeletable(path: Path, error: OSError) -> None:
+def warn_of_undeletable(path: AnyPath, error: Exception) -> None:
     """Warn once for each folder in which something cannot be deleted."""
     if path.parent not in _warned_of:
         _warned_of.add(path.parent)
+        reason = getattr(error, "strerror", None) or error
         warn(
-            f"{path} is no longer needed, but cannot be deleted ({error.strerror or error}). Saving goes on, "
+            f"{path} is no longer needed, but cannot be deleted ({reason}). Saving goes on, "
             "and tries again each time; if it stays, close what has its files open, or remove it by hand"
         )
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from abreast.checkpoint.storage.remote import AnyPath, RemotePath
 from abreast.checkpoint.storage.write_errors import SaveError
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EBADF)
@@ -17,8 +18,10 @@ def exclusive(folder: Path) -> contextlib.AbstractContextManager[None]:
     return _locked(folder / ".abreast-lock", wait=False)
 
 
-def in_turn(folder: Path) -> contextlib.AbstractContextManager[None]:
+def in_turn(folder: AnyPath) -> contextlib.AbstractContextManager[None]:
     """Wait until no other process is in such a block for this folder, where the file system has locks."""
+    if isinstance(folder, RemotePath):
+        return contextlib.nullcontext()
     return _locked(folder / ".abreast-turn", wait=True)
 
 

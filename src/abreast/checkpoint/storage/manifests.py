@@ -2,10 +2,10 @@
 
 import json
 import zlib
-from pathlib import Path
 from typing import Any
 
 from abreast.checkpoint.storage import documents, files
+from abreast.checkpoint.storage.remote import AnyPath
 from abreast.checkpoint.storage.write_errors import Damaged
 from abreast.errors import CheckpointError
 
@@ -13,7 +13,7 @@ Manifest = dict[str, Any]
 """A manifest has the keys `format`, `version`, `id` and `files`, and whatever its format adds."""
 
 
-def write(file: Path, manifest: Manifest) -> None:
+def write(file: AnyPath, manifest: Manifest) -> None:
     """Write a manifest, with a checksum of its own. Raises `documents.OverLimit` if it is too large."""
     indent = None if "sharded" in manifest else 1
     signed = manifest | {"crc32": _checksum(manifest)}
@@ -22,7 +22,7 @@ def write(file: Path, manifest: Manifest) -> None:
     files.write(file, [text], one_thread=True)
 
 
-def read(file: Path, format_name: str, newest_version: int) -> Manifest:
+def read(file: AnyPath, format_name: str, newest_version: int) -> Manifest:
     """Read and check a manifest. One of a newer version is not `Damaged`, so no reader falls back from it."""
     try:
         manifest = documents.read(file)

@@ -1,17 +1,16 @@
 """Deleting old checkpoints, so that none is ever seen in part."""
 
-import os
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 
-from abreast.checkpoint.storage import hidden_folders
+from abreast.checkpoint.storage import files, hidden_folders, uploads
+from abreast.checkpoint.storage.remote import AnyPath, RemotePath, StoreError
 
 
 def prune(
-    checkpoints: Sequence[Path],
+    checkpoints: Sequence[AnyPath],
     keep: int,
-    is_finite: Callable[[Path], bool],
-    spared: Collection[Path] = (),
+    is_finite: Callable[[AnyPath], bool],
+    spared: Collection[AnyPath] = (),
 ) -> None:
     """Delete all but the first `keep` of these folders, which are given newest first.
 
@@ -24,11 +23,22 @@ def prune(
     for path in reversed(checkpoints[keep:]):
         if path == last_finite or path in spared:
             continue
-        out_of_sight = hidden_folders.new_name(path.parent, hidden_folders.PRUNING)
         try:
-            path.rename(out_of_sight)
-        except OSError as error:
-            if os.path.lexists(path):  # the script may have moved it away during a background save
+            _remove(path)
+        except (OSError, StoreError) as error:
+            if isinstance(error, StoreError) or files.is_there(path):  # the script may have moved it away
                 hidden_folders.warn_of_undeletable(path, error)
-        else:
-            hidden_folders.remove(out_of_sight)
+
+
+def is_gone(checkpoint: AnyPath) -> bool:
+    """Say whether a checkpoint has been pruned, or is being so."""
+    if isinstance(checkpoint, RemotePath) and checkpoint in uploads.unfinished_in(checkpoint.parent):
+        return True
+    return not files.is_there(checkpoint)
+
+
+def _remove(path: AnyPath) -> None:
+    if isinstance(path, RemotePath):
+        uploads.remove(path)
+    else:
+        hidden_folders.remove(path.rename(path.with_name(hidden_folders.new_name(hidden_folders.PRUNING))))

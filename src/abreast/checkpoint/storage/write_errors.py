@@ -24,7 +24,7 @@ class Damaged(CheckpointError):
 
 
 @contextlib.contextmanager
-def writing(folder: Path, what: str, draft: Path | None = None) -> Iterator[None]:
+def writing(folder: object, what: str, draft: Path | None = None) -> Iterator[None]:
     """Turn a failure of the file system into a `SaveError` that names its cause.
 
     Give the `draft` if other code writes into it. `torch.save` does not say why it has failed, and the

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import torch
 
 from abreast._util.flat_buffers import split_sizes
+from abreast.comm import ranges
 from abreast.comm.shm import forks
 from abreast.comm.shm.links import Links
 from abreast.comm.transport import Handle, Transport, as_bytes, done
@@ -76,17 +77,21 @@ class SharedTransport(Transport):
         self.all_gather_bytes(b"")  # Linux limits the descriptors under way, so let these arrive
         return region.view(dtype)[:numel]
 
+    @ranges.collective
     def all_reduce(self, tensor: torch.Tensor) -> Handle:
         self._count_all_reduce(tensor)
         return self._in_place(tensor, None)
 
+    @ranges.collective
     def all_gather(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         return self.all_gather_later(flat, sizes)
 
+    @ranges.collective
     def all_gather_later(self, flat: torch.Tensor, sizes: Sequence[int]) -> Handle:
         self.bytes_sent += sizes[self.rank] * flat.element_size() * (self.size - 1)
         return self._in_place(flat, tuple(sizes))
 
+    @ranges.collective
     def reduce_scatter(self, output: torch.Tensor, rows: torch.Tensor) -> Handle:
         name = self._names.get(rows.untyped_storage().data_ptr())
         if name is None:
@@ -108,6 +113,7 @@ class SharedTransport(Transport):
 
         return self._enqueue(_Operation(read_rows), key + 1)
 
+    @ranges.collective
     def broadcast(self, tensor: torch.Tensor, source: int) -> Handle:
         """Broadcast through the outbox, since the tensor may lie in shared memory on one worker alone."""
         sizes = [tensor.nbytes if rank == source else 0 for rank in range(self.size)]
@@ -115,11 +121,13 @@ class SharedTransport(Transport):
         key = next(self._keys)
         return self._enqueue(_Operation(lambda: self._staged_gather(key, as_bytes(tensor), sizes)))
 
+    @ranges.collective
     def all_to_all(self, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Handle:
         self.bytes_sent += sum(tensor.nbytes for tensor in inputs) - inputs[self.rank].nbytes
         key = next(self._keys)
         return self._enqueue(_Operation(lambda: self._all_to_all(key, outputs, inputs)))
 
+    @ranges.collective
     def all_gather_bytes(self, message: bytes) -> list[bytes]:
         key = next(self._keys)
         self.bytes_sent += len(message) * (self.size - 1)

@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import resource_tracker
 from types import FrameType
 from typing import Any
@@ -17,6 +17,7 @@ SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasa
 _DELAYED = (*SIGNALS, signal.SIGHUP) if hasattr(signal, "SIGHUP") else SIGNALS
 
 _awaited: dict[threading.Event, int] = {}  # what must be set before a process may die, and which process
+_hearers: dict[threading.Event, Callable[[int], None]] = {}  # of those that are set only after a signal
 
 
 class StopRequest:
@@ -47,13 +48,19 @@ class StopRequest:
             previous(number, frame)
 
 
-def delay_death_for(done: threading.Event) -> None:
-    """Make a signal that would end the process at once wait until another thread has set `done`."""
+def delay_death_for(done: threading.Event, on_signal: Callable[[int], None] | None = None) -> None:
+    """Make a signal that would end the process at once wait until another thread has set `done`.
+
+    With `on_signal`, that hears of the signal and the loop goes on. The thread must then send it again.
+    """
     _awaited[done] = os.getpid()
+    if on_signal is not None:
+        _hearers[done] = on_signal
     _choose_handler()
 
 
 def stop_delaying_for(done: threading.Event) -> None:
+    _hearers.pop(done, None)
     _awaited.pop(done, None)
     _choose_handler()
 
@@ -74,6 +81,12 @@ def _choose_handler() -> None:
 def _die_later(number: int, frame: FrameType | None) -> None:
     if signal.getsignal(number) != _die_later:
         return  # a newer handler has called it, and means the process to live
+    if hearers := [
+        hear for done, hear in _hearers.items() if _awaited[done] == os.getpid() and not done.is_set()
+    ]:
+        for hear in hearers:
+            hear(number)
+        return
     while is_death_delayed():
         time.sleep(0.01)  # an event's `wait` needs a lock, which the interrupted code may hold
     signal.signal(number, signal.SIG_DFL)

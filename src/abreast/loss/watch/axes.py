@@ -103,6 +103,6 @@ def in_batch(tensor: torch.Tensor, size: int, known: int | None) -> int | None:
     if known in fitting or len(fitting) == 1:
         return known if known in fitting else fitting[0]
     if fitting:  # images may have as many channels as there are samples
-        return 0 if tensor.ndim == 4 else None
+        return 0 if tensor.ndim == 4 and size in (1, 3) else None
     # Several entries for each sample, such as a graph's nodes. A table of integers may be its edges.
     return 0 if tensor.ndim == 1 or tensor.is_floating_point() or shape[0] % size == 0 else None

@@ -21,6 +21,7 @@ READS = words("item __float__ __int__ __index__ __bool__ __format__ __repr__ tol
 FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _RANDOM = frozenset({"rand", "randn", "randint", "normal"})
 _FILLED = words("zeros ones empty full arange eye randperm new_zeros new_ones new_empty new_full")
+_ELEMENT_BY_ELEMENT = words("sub __sub__ __rsub__ add __add__ mul __mul__ mse_loss l1_loss dist")
 SPREADING = words("expand expand_as broadcast_to repeat tile")
 DRAWS = _RANDOM | words(
     "randperm rand_like randn_like randint_like bernoulli multinomial poisson gumbel_softmax"
@@ -67,9 +68,13 @@ def with_rows_marked(scene: Scene, name: str, args: tuple[Any, ...]) -> tuple[An
     for tensor in tensors_in(args):
         if _is_from_numpy(tensor) and len(tensor) in newest and scene.marks.get(tensor) is None:
             scene.marks.set(tensor, Rows(newest[len(tensor)], 0 if tensor.ndim > 1 else None))
+    if name in _ELEMENT_BY_ELEMENT and len(pair := tensors_in(args)) == 2 and pair[0].shape == pair[1].shape:
+        for weights, other in (pair, pair[::-1]):
+            if _is_of_weights(scene, weights) and _is_from_numpy(other):  # as a file of earlier weights is
+                scene.marks.remove(other)
     if name != "__getitem__" or not _are_indices(args[1]) or follows_share(scene.marks.get(args[0])):
         return args
-    if (origin := newest.get(len(args[1]))) is None:
+    if (origin := newest.get(len(args[1]))) is None or (args[0].requires_grad and type(args[1]) is list):
         return args
     scene.marks.set(indices := torch.tensor(np.ascontiguousarray(args[1])), Rows(origin, 0))
     return args[0], indices
@@ -78,6 +83,10 @@ def with_rows_marked(scene: Scene, name: str, args: tuple[Any, ...]) -> tuple[An
 def _is_from_numpy(tensor: torch.Tensor) -> bool:
     is_data = tensor.ndim > 0 and is_plain(tensor) and not tensor.requires_grad
     return is_data and not tensor.untyped_storage().resizable()
+
+
+def _is_of_weights(scene: Scene, tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and (tensor.is_leaf or scene.marks.get(tensor) is Common.SEEN)
 
 
 def _are_indices(index: object) -> bool:
@@ -97,10 +106,14 @@ def around_draw(
         return sharer.around_draw(is_for_share, 0)
     sizes = _sizes_in(args, kwargs)
     first = sizes[0] if sizes and isinstance(sizes[0], int) else 0
+    has_read_length = any(read.value == current.size for read in scene.counts.reads)
+    is_multiple = has_read_length and not (first % (current.size or 1) or sharer.is_global_size(first))
     is_kept_length = first == current.size and not sharer.is_global_size(first)
     is_kept_length &= any(read.value == first and not read.is_tracked for read in scene.counts.reads)
     is_for_share = current.is_given and (is_kept_length or axis_of_length(scene, sizes) is not None)
-    picks_a_batch = name == "randperm" or (name == "randint" and 1 < first != current.size)
+    picks_a_batch = name == "randperm" or (
+        name == "randint" and 1 < first != current.size and not is_multiple
+    )
     return sharer.around_draw(is_for_share, None if picks_a_batch else first)
 
 

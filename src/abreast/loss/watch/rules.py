@@ -159,8 +159,7 @@ def _is_regular(tensor: torch.Tensor, rows: Rows, shape: torch.Size) -> bool:
 def are_dealt_alike(inputs: list[Rows]) -> bool:
     """Say whether the batches of several inputs have their samples at the same places in the global batch."""
     origins = [rows.origin for rows in inputs if rows.origin.is_known and len(rows.origin.batches) == 1]
-    lengths = [batch.origin.source.lengths for origin in origins for batch in origin.batches]
-    return len({own and own.identity for own in lengths}) <= 1
+    return len({batch.info.places for origin in origins for batch in origin.batches}) <= 1
 
 
 def _check_same_samples(operation: Operation, source: torch.Tensor, lead: Rows) -> None:
@@ -168,7 +167,7 @@ def _check_same_samples(operation: Operation, source: torch.Tensor, lead: Rows) 
     if len({rows.order for _, rows in operation.rows if rows.axis is not None}) > 1:
         raise Mixing("combines each sample with the one at another place in the batch")
     if not are_dealt_alike([rows for _, rows in operation.rows]):
-        raise Mixing("pairs the samples of two loaders, which must then be given the same lengths=")
+        raise Mixing("pairs the samples of two loaders, which must then get the same sequence as lengths=")
     singles = {
         rows.samples
         for tensor, rows in operation.rows

@@ -45,6 +45,7 @@ class BitwiseSync(GradientSync):
         if not plan.weight:
             window.dropped.update(index for index, gradient in found.items() if not gradient.is_sparse)
             return
+        self.before_sum(found.values())
         weighted = {}
         for index, gradient in found.items():
             full = gradient.to(summing_dtype(gradient.dtype))

@@ -168,6 +168,7 @@ class ShardedSync(GradientSync):
         is_open = window in self.open_windows
         sums = self._windows.open(window).sums if is_open else self._early.setdefault(window, {})
         with torch.inference_mode(False), _torch.without_subclasses():
+            self.before_sum(gradients.values())
             self._scatterer.scatter(members, gradients, self._scale, groups, sums)
 
     def _open(self) -> RunningBackward:
@@ -212,6 +213,7 @@ class ShardedSync(GradientSync):
 
     def _reduce(self, window: Window, plan: BackwardPlan, set_aside: GradientsByIndex) -> Reduction:
         whole = {index: total for index, total in window.sums.items() if self._routes[index].unit is None}
+        self.before_sum(whole.values())
         sparse = {index: total.coalesce() for index, total in whole.items() if total.is_sparse}
         bits = sum(1 << index for index in window.in_buckets | whole.keys() - sparse.keys())
         own, self._has_dropped = _WindowContents(bits, sparse, self._has_dropped), False

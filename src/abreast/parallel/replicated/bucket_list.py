@@ -213,6 +213,7 @@ class Buckets:
             bucket.pack({index: outside.pop(index) for index in waiting}, 1, window.in_buckets)
         bucket.zero_unfilled(window.in_buckets)
         bucket.launched = True
+        packing.before_sum([bucket.flat])
         if self.compressor is None:
             handle = self.transport.all_reduce(
                 bucket.whole if bucket is self.last_wide_bucket else bucket.flat

@@ -1,6 +1,6 @@
 """Moving the gradients of one backward pass from `.grad` into the buckets, or else into the window."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -18,6 +18,7 @@ class Packing:
 
     parameters: list[torch.Tensor]
     set_aside: GradientsByIndex  # the reduced gradients that were in `.grad` before the pass
+    before_sum: Callable[[Iterable[torch.Tensor]], None]  # as in `GradientSync`
     window: Window = field(init=False)  # set with the rest once the pass has a plan
     scale: Scalar = 0.0  # turns autograd's gradients into the window's
     drops: torch.Tensor | None = None  # as in `BackwardPlan`; a scale of 0 would keep a NaN

@@ -58,6 +58,7 @@ class Reducer:
 
     def reduce(self, packing: Packing, plan: BackwardPlan, owner: BackwardOwner) -> Agreement:
         window, buckets, own = packing.window, self.buckets, self._report(packing, plan)
+        packing.before_sum(window.sums.values())
         agreement = self._agree(packing, plan, own)
         union = agreement.report
         late = {index: window.sums.pop(index) for index in own.late}

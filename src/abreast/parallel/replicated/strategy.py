@@ -63,7 +63,7 @@ class ReplicatedSync(GradientSync):
         self.compressor = compressor
         self._reducer = reducer
         self._buckets = buckets = reducer.buckets
-        self._packing = self._idle = Packing(self._tensors, {})  # that of the running pass, if there is one
+        self._packing = self._idle = Packing(self._tensors, {}, self.before_sum)  # of the running pass
         self._expected_total = float(group.size)  # see Note [The divisor]
         self._zeroed: set[int] = set()  # partial sums that the loop has turned into zeros, on this worker
         self._has_float16 = False
@@ -187,7 +187,7 @@ class ReplicatedSync(GradientSync):
             self._zeroed.add(index)
             if index not in backward.set_aside:  # it showed a partial sum, and shares the window's memory
                 backward.set_aside[index] = torch.zeros_like(zeros)
-        self._packing = Packing(self._tensors, backward.set_aside)
+        self._packing = Packing(self._tensors, backward.set_aside, self.before_sum)
         for index, parameter in enumerate(self._tensors):
             if not parameter.requires_grad and parameter.grad is None and index in self._buckets.of:
                 self._buckets.of[index].missing -= 1
