@@ -101,7 +101,7 @@ def test_indices_are_those_of_the_real_samples(steps, num_loader_workers):
             for tokens in step:
                 assert loader.indices == (tokens[: loader.num_real, 0] - 1).tolist()
                 seen += loader.indices
-        assert run.prepare(DataLoader(Stream(rows), None)).indices is None
+        assert run.prepare(DataLoader(Stream(rows), 4)).indices is None
     assert sorted(index for own in everyone(seen) for index in own) == list(range(37))
 
 

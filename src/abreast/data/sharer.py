@@ -62,13 +62,14 @@ class Sharer:
         trains, source = torch.is_grad_enabled(), self._source
         self._leave_own_draws()
         self._is_lingering, self._after_forward = False, None
+        if trains:  # until the batch has been trained on; a failure's record may be made in the next call
+            self._generators.state_to_resume = self._after_latest
         source.feed(batch)
         if not (self.is_used or self._seeds.num_loaders):
             self._seeds.agree(source.group)
         self._listener = listener
         if trains:
             self.end_look()
-            self._generators.state_to_resume = self._after_latest  # until the batch has been trained on
         else:
             self._generators.state_to_catch_up = None  # the script evaluates again
         self._after_latest = self._generators.outer_state()

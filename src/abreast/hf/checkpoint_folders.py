@@ -66,7 +66,7 @@ def accept_changes(checkpoint: Path) -> None:
 def replaced_files(checkpoint: AnyPath, draft: Path) -> list[AnyPath]:
     """List what a resume might read of an earlier checkpoint of the same name. Other files stay."""
     earlier = [path for pattern in _RESUMED_FROM for path in checkpoint.glob(pattern)]
-    return [*earlier, *checkpoint.glob(f"{OPTIMIZER}/*"), *replaced_weights(checkpoint, draft)]
+    return [*earlier, *(checkpoint / OPTIMIZER).glob("*"), *replaced_weights(checkpoint, draft)]
 
 
 class Opened(NamedTuple):

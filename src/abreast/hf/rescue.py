@@ -1,5 +1,6 @@
 """What a Trainer saves after a failure: a folder `checkpoint-STEP` like any other, written by one worker."""
 
+import contextlib
 import copy
 import json
 from pathlib import Path
@@ -17,8 +18,10 @@ from abreast.checkpoint.rescue.records import Record, Signs
 from abreast.checkpoint.rescue.run_contents import KEPT, PURPOSE, check_is_intact
 from abreast.checkpoint.storage import AnyPath, draft_in, writing
 from abreast.comm.stages import Stages
+from abreast.errors import CheckpointError
 from abreast.hf import checkpoint_folders
 from abreast.hf.checkpoint_folders import OUTSIDE, PLACE, RANDOM
+from abreast.hf.overrides import replaced
 
 
 class TrainerContents:
@@ -93,7 +96,13 @@ class TrainerContents:
         twin.args.distributed_state = copy.copy(twin.args.distributed_state)
         if twin.args.distributed_state is not None:
             twin.args.distributed_state.process_index = 0
-        twin._stock._save(str(folder), map_tensors(torch.Tensor.detach, weights))
+        with contextlib.ExitStack() as stack:
+            for module in twin.model.modules():  # transformers asks torch for the rank as well
+                if hasattr(module, "should_save_on_this_rank"):
+                    stack.enter_context(replaced(module, should_save_on_this_rank=lambda _: True))
+            twin._stock._save(str(folder), map_tensors(torch.Tensor.detach, weights))
+        if not any(file.suffix in (".safetensors", ".bin") for file in folder.rglob("*model*")):
+            raise CheckpointError(f"{type(twin).__name__} writes no weights on any worker but the first")
 
 
 class _Unwalked:

@@ -103,8 +103,9 @@ class NotFinite(Observer):
         bad = [own for own, loss in losses if not math.isfinite(loss)]
         if bad and (has_bad_gradient or not bad[0].weighing.seeds):
             self._report(reduction.update, "the loss", bad[:1])
-        elif has_bad_gradient and (counted := [own for own in reduction.passes if own.weighing.weight]):
-            if all(seed.isfinite().all() for own in counted for _, seed in own.weighing.seeds):
+        elif has_bad_gradient:
+            counted = [own for own in reduction.passes if own.weighing.weight]
+            if counted and all(seed.isfinite().all() for own in counted for _, seed in own.weighing.seeds):
                 self._report(reduction.update, "a gradient", counted)
 
     def _report(self, update: int, what: str, passes: list[_Backward]) -> None:

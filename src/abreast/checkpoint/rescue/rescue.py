@@ -1,5 +1,6 @@
 """Switching `save_on_failure` on and off."""
 
+import os
 from collections.abc import Callable
 
 from abreast._util.progress import Progress
@@ -7,8 +8,10 @@ from abreast.checkpoint.rescue.guard import Guard, Rescuable
 from abreast.checkpoint.rescue.records import Records
 from abreast.checkpoint.storage import Location, find_folder, try_folder
 from abreast.comm import Call, Op, WorkerGroup
-from abreast.errors import CheckpointError
+from abreast.errors import CheckpointError, warn
 from abreast.step.observers import Observer
+
+_NCCL_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Rescue:
@@ -42,6 +45,11 @@ class Rescue:
             raise CheckpointError(
                 f"save_on_failure needs a folder that all machines share, since any may be lost, and worker "
                 f"{apart[0]} does not see worker 0's {root}; use a bucket or a shared file system"
+            )
+        if workers.transport.name == "nccl" and os.environ.get(_NCCL_HANDLING) != "0":
+            warn(
+                "torch may end all workers after NCCL has lost one, before they have saved; start the job "
+                f"with {_NCCL_HANDLING}=0"
             )
         if self._guard is not None:
             self._guard.root = root

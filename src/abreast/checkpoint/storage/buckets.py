@@ -123,12 +123,15 @@ class Bucket(Store):
         with contextlib.suppress(FileNotFoundError), self._asking("delete", key):
             self.system.rm_file(str(key))
 
-    def delete_empty_folders(self, key: PurePosixPath) -> None:
-        """Delete a folder that has only folders left, in a system that has such."""
-        if not self._has_buckets:
-            with contextlib.suppress(FileNotFoundError), self._asking("delete", key):
-                for folder in sorted({str(key), *self.system.find(str(key), withdirs=True)}, reverse=True):
-                    self.system.rmdir(folder)
+    def delete_folders(self, key: PurePosixPath) -> None:
+        """Delete a folder that has only folders left. Some servers, such as SeaweedFS, list those."""
+        remove = self.system.rm_file if self._has_buckets else self.system.rmdir
+        with contextlib.suppress(FileNotFoundError), self._asking("delete", key):
+            for name in self.names_in(key):
+                if self.size(key / name) is not None:  # another job has written it meanwhile
+                    return
+                self.delete_folders(key / name)
+            remove(str(key))
 
     def check_exists(self, key: PurePosixPath) -> None:
         if self._has_buckets:

@@ -36,7 +36,7 @@ class FolderOrigin(NamedTuple):
         return cls(_hash(purpose), _hash(socket.gethostname()))
 
 
-PRUNING = FolderOrigin("0" * 8, "0" * 8)
+PRUNING = FolderOrigin("f" * 8, "f" * 8)  # zeros are the hash of the empty purpose
 """The origin of a folder that is being deleted. Any process may finish deleting it."""
 
 

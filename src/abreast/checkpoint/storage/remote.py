@@ -94,10 +94,11 @@ class RemotePath:
         return (self / name for name in self.store.names_in(self.key))
 
     def glob(self, pattern: str) -> Iterator["RemotePath"]:
-        first, _, rest = pattern.partition("/")
-        for path in self.iterdir():
-            if fnmatch.fnmatchcase(path.name, first):
-                yield from path.glob(rest) if rest else [path]
+        """Find what matches a name, or the files that match a pattern with folders. It takes one listing."""
+        depth = pattern.count("/")
+        for name in self.versions() if depth else self.store.names_in(self.key):
+            if name.count("/") == depth and fnmatch.fnmatchcase(name, pattern):
+                yield self / name
 
     def versions(self) -> dict[str, str]:
         """Do as `Store.versions_under` does."""

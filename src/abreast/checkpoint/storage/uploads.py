@@ -48,7 +48,7 @@ class Upload(Draft):
             self.path = stack.enter_context(hidden_folders.scratch())
             _write_json(self._hidden / _CLAIM, self._claims)
             stack.callback(self._discard)
-            if any(other != self._hidden for other in _find(home, origin.purpose)):
+            if any((other / _CLAIM).exists() for other in set(_find(home, origin.purpose)) - {self._hidden}):
                 raise self._overtaken()
             self._stack = stack.pop_all()
 
@@ -168,7 +168,7 @@ def _end(hidden: RemotePath, claims: Claims) -> None:
 
 def _delete_all(folder: RemotePath) -> None:
     _delete(folder, folder.versions())
-    bucket_of(folder).delete_empty_folders(folder.key)
+    bucket_of(folder).delete_folders(folder.key)
 
 
 def _replay(hidden: RemotePath) -> None:
