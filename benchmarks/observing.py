@@ -1,11 +1,12 @@
 """What `save_on_failure` and the figures of a log add to a step.
 
-abreast launch --cpu -n 2 benchmarks/observing.py
+abreast launch --cpu -n 2 benchmarks/observing.py [WORKLOAD ...]
 
 Two steps differ by more than that from one round to the next. So it also gives the time inside those parts.
 """
 
 import statistics
+import sys
 import tempfile
 import time
 
@@ -65,7 +66,7 @@ for kind, names in PARTS.items():
         setattr(kind, name, timed(kind, getattr(kind, name)))
 
 with abreast.Run() as run, tempfile.TemporaryDirectory() as own_folder:
-    for workload in ("transformer", "wide", "small"):
+    for workload in sys.argv[1:] or ("transformer", "wide", "small"):
         on = observed(workload, of_all_workers(own_folder)[0])
         report(workload, take_turns({"without": unobserved(workload), "with": on}, 21), "without")
         parts = zip(PARTS, shares_of(on), strict=True)

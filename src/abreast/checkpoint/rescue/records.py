@@ -61,13 +61,17 @@ class Record:
         self.step = step
         self.is_copy = staging is not None
         states = (own for optimizer in source.optimizers() for own in optimizer.state.values())
-        self._stepped = {id(value) for own in states if isinstance(own, dict) for value in own.values()}
-        self._shared: dict[int, torch.Tensor] = {}
+        values = (value for own in states if isinstance(own, dict) for value in own.values())
+        self._stepped = {id(own): own for own in values if torch.is_tensor(own) and not own.is_sparse}
+        self._shared: dict[int, torch.Tensor] = {}  # the other large tensors
         with torch.no_grad():
             self.state = self._kept(source.collect_alone())
             if staging is not None:
                 self._copy_shared(staging)
-            self._versions, self._probes = self._read_versions(), [own.clone() for own in self._probed()]
+            self._versions, self._probes = (
+                self._read_versions(),
+                [(own, own.clone()) for own in self._probed()],
+            )
         self.is_made = (
             None if device.type == "cpu" else torch.accelerator.current_stream(device).record_event()
         )
@@ -75,33 +79,38 @@ class Record:
     def is_intact(self) -> bool:
         """Say whether the run's own tensors are as they were. It waits for the device."""
         is_same = self._versions == self._read_versions()
-        return is_same and all(map(torch.equal, self._probes, self._probed()))
+        return is_same and all(torch.equal(now, then) for now, then in self._probes)
 
     def _kept(self, value: Any) -> Any:
         if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
             return value
         if isinstance(value, torch.Tensor):
-            is_steady = isinstance(value, torch.nn.Parameter) or id(value) in self._stepped
-            if value.is_sparse or not (is_steady or shards.is_sharded(value) or value.nbytes > SMALL_BYTES):
+            if id(value) in self._stepped or id(value) in self._shared:
+                return value
+            is_steady = isinstance(value, torch.nn.Parameter) or shards.is_sharded(value)
+            if value.is_sparse or not (is_steady or value.nbytes > SMALL_BYTES):
                 return value.clone()
             return self._shared.setdefault(id(value), value)
         if type(value) is dict:
+            if all(id(item) in self._stepped for item in value.values()):
+                return value.copy()
             return {key: self._kept(item) for key, item in value.items()}
         if (items := children(value)) is not None:
             return rebuild(value, {key: self._kept(item) for key, item in items.items()})
         return value.copy() if hasattr(value, "copy") else value  # as arrays, sets and deques have
 
     def _copy_shared(self, staging: StagingBuffer) -> None:
-        shared, self._shared = self._shared, {}
+        shared, self._shared, self._stepped = self._shared | self._stepped, {}, {}
         copies = staging.copy([shards.local(tensor) for tensor in shared.values()])
         by_id = {key: shards.like(shared[key], copy) for key, copy in zip(shared, copies, strict=True)}
         self.state = map_tensors(lambda tensor: by_id.get(id(tensor), tensor), self.state)
 
-    def _read_versions(self) -> list[tuple[int, int]]:
-        return [(_torch.version(own), shards.local(own).data_ptr()) for own in self._shared.values()]
+    def _read_versions(self) -> list[int]:
+        versions = list(map(_torch.version, (*self._shared.values(), *self._stepped.values())))
+        return versions + [shards.local(own).data_ptr() for own in self._shared.values()]
 
     def _probed(self) -> list[torch.Tensor]:
-        watched = [own for key, own in self._shared.items() if key not in self._stepped]
+        watched = list(self._shared.values())
         locals_ = (shards.local(own).data for own in watched[:: len(watched) // _PROBES + 1])
         return [as_bytes(own)[:64] for own in locals_ if type(own) is torch.Tensor and own.is_contiguous()]
 
