@@ -26,7 +26,7 @@ test-strict: .venv/.developing
 
 SIM := $(STRICT) step/test_replicas parallel/test_fsdp_errors parallel/test_fsdp_parameter_guards \
 	parallel/test_fsdp_with_sequences checkpoint/test_sharded checkpoint/test_background_saves \
-	checkpoint/test_save_on_failure checkpoint/test_no_shared_disk \
+	checkpoint/test_save_on_failure checkpoint/test_no_shared_disk parallel/test_offload hf/test_post_training \
 	checkpoint/test_saved_tensors compat/test_saving hf/test_trainer hf/test_checkpoints
 
 # On the test device, where a race or another worker's device fails a test.
@@ -99,6 +99,8 @@ bench-all: .venv/.developing
 	PYTHONPATH=. $(BIN)/abreast launch --cpu -n 2 benchmarks/bucket.py
 	$(BIN)/abreast launch --cpu -n 2 benchmarks/observing.py
 	$(BIN)/abreast launch -n 2 benchmarks/trainer.py
+	$(BIN)/abreast launch --cpu -n 2 benchmarks/post_training.py grpo lightning
+	$(BIN)/python benchmarks/post_training.py memory
 	$(BIN)/abreast launch --cpu -n 4 benchmarks/control.py
 	$(BIN)/abreast launch --cpu -n 16 benchmarks/control.py
 

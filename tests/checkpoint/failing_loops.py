@@ -86,6 +86,25 @@ def averaging(run, folder, tick):
     return snapshot([model, average])
 
 
+def validating(run, folder, tick):
+    """It validates in every other turn, and lowers the rate by the score."""
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
+    model, optimizer, plateau = run.prepare(model, optimizer, plateau)
+    loader, validation = loaders(run)
+    start(run, folder)
+    for _ in range(loader.epoch, EPOCHS):
+        for batch in loader:
+            run.backward(mse(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            tick()
+            if run.step % 2 == 0:
+                plateau.step(validate(run, model, validation, tick))
+    return snapshot(model)
+
+
 def adversarial(run, folder, tick):
     models = [mlp(), mlp(seed=1)]
     optimizers = [torch.optim.Adam(model.parameters(), 0.01) for model in models]

@@ -1,5 +1,6 @@
 """After a failure, the workers that are left save the last whole update, and a restart continues it."""
 
+import argparse
 import contextlib
 import functools
 import itertools
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the global batch has")
 KINDS = [
     loops.usual,
     loops.averaging,
+    loops.validating,
     loops.adversarial,
     loops.pretraining,
     loops.sharing,
@@ -73,6 +75,7 @@ def check_goes_on(loop, folder, workers=2):
 
 def failure_points(loop):
     quick = {loops.usual: (0, 2), loops.averaging: (0,), loops.adversarial: (2,), loops.pretraining: (1,)}
+    quick[loops.validating] = (2,)
     for ticks in range(10 if loop is loops.usual else 6):
         marks = () if ticks in quick.get(loop, ()) else slow
         yield pytest.param(loop, ticks, marks=marks, id=f"{loop.__name__}-{ticks}")
@@ -231,6 +234,16 @@ def test_a_folder_that_is_not_shared_is_refused(tmp_path):
         pytest.raises(abreast.AbreastError, match="all machines share"),
     ):
         run.save_on_failure("run")
+
+
+@on(2)
+def test_state_that_cannot_be_saved_raises_in_the_first_updates(tmp_path):
+    run, *objects = prepared()
+    run.register(settings={"arguments": argparse.Namespace()})
+    run.save_on_failure(tmp_path)
+    with run, pytest.raises(Exception, match="it is a Namespace"):
+        update(run, *objects)
+        update(run, *objects)
 
 
 @on(1, 2)

@@ -46,6 +46,8 @@ class Notes(transformers.TrainerCallback):
         if state.is_world_process_zero:
             with open(f"{args.output_dir}/checkpoint-{state.global_step}/note.txt", "w") as file:
                 file.write("a callback's")
+            with open(f"{args.output_dir}/saves.txt", "a") as file:
+                file.write(f"{state.global_step} ")
 
 
 class Stop(transformers.TrainerCallback):
@@ -92,6 +94,7 @@ def test_a_bucket(first, second, endpoint, bucket, tmp_path):
     assert_continued(resumed, in_one_process(train, bert, tmp_path, ours=False, **BEST), 1e-7)
     with s3.client(endpoint) as system:
         names = {path.partition("/run/")[2] for path in system.find(bucket)}
+        assert system.cat(f"{bucket}/run/saves.txt").split() == [b"2", b"4", b"6", b"8"]
     expected = {path.name for path in tmp_path.glob("checkpoint-*")}
     assert {name.partition("/")[0] for name in names if "/" in name} == expected
     assert names >= {
@@ -159,6 +162,25 @@ def test_after_a_failure(script, victim, event, tmp_path):
     )
     assert saved in ([failed], [failed + 1], [failed - 1]), outcomes
     assert_close(call(2, job, False)[0], call(1, train, script, tmp_path / "unbroken")[0][0], 1e-7)
+
+
+@on(1)
+def test_an_evaluation_that_fails_is_repeated_and_a_second_failure_saves_too(tmp_path):
+    def interrupt(self, args, state, *_, **__):
+        if state.global_step in steps:
+            steps.remove(state.global_step)
+            raise KeyboardInterrupt
+
+    steps, settings = {2, 6}, BEST | {"lr_scheduler_type": "reduce_lr_on_plateau", "save_total_limit": None}
+    trainer = build(bert, tmp_path / "broken", **settings)
+    trainer.add_callback(type("Fault", (transformers.TrainerCallback,), {"on_prediction_step": interrupt})())
+    trainer.save_on_failure()
+    for saved in (1, 5):
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train(resume_from_checkpoint=trainer.last_checkpoint())
+        assert trainer.last_checkpoint().endswith(f"-{saved}")
+    weights, _ = train(bert, tmp_path / "broken", True, **settings)
+    assert_close(weights, train(bert, tmp_path / "unbroken", **settings)[0])
 
 
 @on(2)

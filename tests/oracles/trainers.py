@@ -16,7 +16,7 @@ from tests.oracles.plain import assert_close, device, seeded
 
 WORDS = ["[PAD]", "[UNK]", "[EOS]", *"abcdefghijklmnopqrs"]
 MICRO_BATCH, GLOBAL_BATCH = 3, 12  # 37 samples end with an update of one sample
-_TIMINGS = ("run/", "runtime", "per_second", "preparation_time")
+_TIMINGS = ("run/", "runtime", "per_second", "preparation_time", "step_time")
 
 
 def tokenizer():
@@ -25,6 +25,12 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, pad_token="[PAD]", unk_token="[UNK]", eos_token="[EOS]", model_max_length=32
     )
+
+
+def saved_model(folder, **settings):
+    """The name of a Llama, for a trainer that loads its model itself."""
+    causal_model("llama", **settings).save_pretrained(folder)
+    return str(folder)
 
 
 def rows(count, seed, labelled):

@@ -283,3 +283,19 @@ def test_autograd_grad_through_a_gather_is_refused():
             loss = run.gather(model(x.requires_grad_()), grad=True).square().mean()
             with pytest.raises(abreast.AbreastError, match="cannot go through gather"):
                 torch.autograd.grad(loss, x)
+
+
+@on(3)
+def test_a_worker_with_a_filler_of_one_loader_passes_on_the_gradients_of_anothers_rows():
+    def gradient(prepare, gather):
+        model, *loaders = prepare(mlp(), DataLoader(samples(2), 5), DataLoader(samples(8, 3), 8))
+        for labelled, (others, _) in zip(*loaders, strict=True):
+            codes = gather(model(others))
+            (
+                (model(labelled[0]) - labelled[1]).square().mean() + (codes @ codes.T).logsumexp(1).mean()
+            ).backward()
+        return model[0].weight.grad
+
+    expected = gradient(lambda *objects: objects, lambda rows: rows)
+    with abreast.Run() as run:
+        assert_close(gradient(run.prepare, lambda rows: run.gather(rows, grad=True)), expected)

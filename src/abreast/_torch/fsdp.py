@@ -73,7 +73,11 @@ class UnitState:
         after = None if self._group is None else self._group.post_forward_mesh_info
         if after is not None and after is not self._group.mesh_info and after.mesh != self.mesh:
             return "a number for reshard_after_forward"
-        return "CPU offloading" if any(own.offload_to_cpu for own in self._parameters) else None
+        return (
+            "an offload_policy, for which there is Run(offload=True)"
+            if any(own.offload_to_cpu for own in self._parameters)
+            else None
+        )
 
     @property
     def is_in_forward(self) -> bool:
@@ -117,14 +121,17 @@ class UnitState:
 
     def shards_to_send(self) -> list[torch.Tensor]:
         """List what this worker would put into an all-gather, even while the unit is gathered."""
-        return [p._sharded_param_data.to(p.param_dtype or p.orig_dtype) for p in self._parameters]
+        return [
+            self.padded_shard(n).to(p.param_dtype or p.orig_dtype) for n, p in enumerate(self._parameters)
+        ]
 
     def finish_gathering(self) -> None:
         """Copy the buffer of an all-gather that was started ahead of time into the parameters."""
         self._group.wait_for_unshard()
 
     def padded_shard(self, position: int) -> torch.Tensor:
-        return self._parameters[position]._sharded_param_data  # type: ignore[no-any-return]
+        own = self._parameters[position]
+        return own._sharded_param_data.to(own.device, non_blocking=True)  # type: ignore[no-any-return]
 
     def show_weights(self, gathered: bool) -> None:
         """Give the modules their gathered parameters or their shards, while FSDP keeps the unit gathered."""

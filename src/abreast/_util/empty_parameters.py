@@ -52,6 +52,11 @@ def awaits_values(tensor: torch.Tensor) -> bool:
     return bool(_torch.version(tensor) == vars(tensor)[_MARK])
 
 
+def was_built_empty(tensor: torch.Tensor) -> bool:
+    """Say whether a tensor was built empty, and has not been loaded or used since. All workers agree."""
+    return _MARK in vars(tensor)
+
+
 def mark_loaded(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         vars(tensor).pop(_MARK, None)

@@ -27,8 +27,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 def make_mesh(topology: Topology, sizes: Mapping[str, int]) -> DeviceMesh:
-    """Make a mesh of all workers, last axis fastest, without axes of size 1. All workers must call it."""
-    sizes = {name: size for name, size in sizes.items() if size > 1}
+    """Make a mesh of all workers, last axis fastest. All workers must call it."""
     if (device := topology.workers.device).type != "cpu":
         known, key = _MESHES.setdefault(dist.group.WORLD, {}), str(sizes)  # each costs communicators for good
         if key not in known:

@@ -13,7 +13,11 @@ def assemble(workers: WorkerGroup, tensor: torch.Tensor, receiver: int | None = 
     """
     if not shards.is_sharded(tensor):
         return tensor
-    own, boxes, ranks = shards.local(tensor).detach(), shards.holders(tensor), range(workers.size)
+    own, boxes, ranks = (
+        shards.local(tensor).detach().to(workers.device),
+        shards.holders(tensor),
+        range(workers.size),
+    )
     nothing = own.new_empty(0)
     receives = receiver in (None, workers.rank)
     whole = own.new_empty(tensor.shape) if receives else nothing

@@ -29,6 +29,8 @@ from abreast.data.turn_maker import TurnMaker
 Trace = dict[str, Any]
 """What a source notes during a pass, so that the pass can be continued from a checkpoint."""
 
+_OWN_EPOCH = "abreast_leaves_its_epoch"
+
 
 class Place(NamedTuple):
     """Where a loader's next pass starts."""
@@ -216,7 +218,14 @@ class Source(abc.ABC):
         return turn.pin_memory() if self.loader.pin_memory and self.group.device.type != "cpu" else turn
 
 
+def leave_epoch_to_script(dataset: object) -> None:
+    """Mark a data set whose `set_epoch` no loader is to call. The mark goes with it to loader workers."""
+    getattr(dataset, "__dict__", {})[_OWN_EPOCH] = True
+
+
 def set_dataset_epoch(dataset: Any, epoch: int) -> None:
+    if _OWN_EPOCH in getattr(dataset, "__dict__", ()):
+        return
     if hasattr(dataset, "set_epoch"):
         dataset.set_epoch(epoch)
     elif isinstance(dataset, torch.utils.data.Subset):

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import accelerate
@@ -14,6 +14,7 @@ from torch.utils.data import RandomSampler
 from abreast import _torch
 from abreast._util.nested import leaves, map_leaves, map_tensors
 from abreast.errors import warn
+from abreast.hf.held_models import HeldModels
 from abreast.hf.loader import DealtLoader
 from abreast.run.run import Run
 
@@ -30,19 +31,26 @@ class Scope(enum.Enum):
 class TrainerAccelerator(accelerate.Accelerator):
     """Turns Accelerate's `prepare`, `backward` and gathers into calls of the run."""
 
-    def __init__(self, run: Run, seed: int, **options: Any) -> None:
+    def __init__(self, run: Run, seed: int, models: HeldModels, **options: Any) -> None:
         self.run = run
+        self._held_models = models
         self.scope = Scope.SCRIPT
         self.is_in_loss = False
+        self.is_only_process = False  # for code that would cut its own part out of a whole batch
         self.is_filler = False  # of the micro-batch that is being trained on
         self.takes_trl_counts = False  # so that what TRL makes of its gathers is brought together afterwards
-        self.num_backwards = 0
+        self.num_backwards = self.num_gathers = 0
+        self.around_backward: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.rows_of_last_batch: int | None = None  # in an evaluation, if it is a short one
         self._seed = seed
         self._checked_datasets: set[int] = set()  # the ids of those whose samples the workers have compared
         self._loader_in_use: DealtLoader | None = None  # by a loop of the script's or a library's
         self._has_warned = False
         super().__init__(**options)
+
+    @property
+    def process_index(self) -> int:
+        return 0 if self.is_only_process else super().process_index
 
     @contextlib.contextmanager
     def working_on(self, scope: Scope, *, in_loss: bool | None = None) -> Iterator[None]:
@@ -56,10 +64,8 @@ class TrainerAccelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> torch.nn.Module:
-        if not evaluation_mode:
-            return self.run.prepare(super().prepare_model(model, False, evaluation_mode=True))  # type: ignore[no-any-return]
-        model = super().prepare_model(model, device_placement, evaluation_mode=True)
-        self.run.integration.align(model)
+        model = super().prepare_model(model, False, evaluation_mode=True)
+        self._held_models.prepare(model, is_trained=not evaluation_mode)
         return model
 
     def prepare_optimizer(
@@ -108,7 +114,10 @@ class TrainerAccelerator(accelerate.Accelerator):
         """Add a loss's gradients up over the workers. The Trainer has divided it as one process would."""
         self.num_backwards += 1
         scaled = loss if self.scaler is None else self.scaler.scale(loss)
-        self.run.backward(scaled, 0 if self.is_filler else 1, batch=(), reduction="sum", **options)
+        if (num_parts := self.run.integration.num_sequence_parts) > 1:
+            scaled = scaled / num_parts
+        with self.around_backward():
+            self.run.backward(scaled, 0 if self.is_filler else 1, batch=(), reduction="sum", **options)
 
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
@@ -178,6 +187,7 @@ class TrainerAccelerator(accelerate.Accelerator):
         return frame is not None and frame.f_globals.get("__name__", "").startswith("trl.")
 
     def _from_real_batches(self, value: Any) -> list[Any]:
+        self.num_gathers += 1
         if self._loader_in_use is not None:
             self._loader_in_use.was_pooled = True
         if self.is_in_loss and not self._has_warned:

@@ -3,38 +3,36 @@
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 from transformers.training_args import ParallelMode
 
+from abreast._util.overrides import environment
 from abreast.checkpoint.storage import RemotePath, find_folder
 from abreast.errors import check_count, warn
-from abreast.hf.overrides import environment
 from abreast.launcher.slurm_mpi import scheduler_environment
 from abreast.launcher.world import join_world
 
-_DROP_LAST_AS_GIVEN = "_abreast_drop_last_as_given"
+_AS_GIVEN = "_abreast_as_given"
 
 _SHARD = 'leave it out, and pass run_options={"shard_parameters": True} or {"shard_optimizer": True}'
 _REFUSED = {
     "deepspeed": _SHARD,
     "fsdp": _SHARD,
-    "parallelism_config": 'leave it out, and pass run_options={"tensor_parallel": N} to split layers',
+    "parallelism_config": "leave it out, and put tensor_parallel or sequence_parallel into run_options",
     "auto_find_batch_size": "set per_device_train_batch_size, which one worker cannot change alone",
     "save_on_each_node": "leave it out; the other machines need no copy of worker 0's output_dir",
     "enable_jit_checkpoint": "have a callback set control.should_save when trainer.run.should_stop is true",
 }
-_GENERATE_IN_THEIR_STEP = ("GKDTrainer", "OnlineDPOTrainer")
 _WITHOUT_EFFECT = ("ddp_bucket_cap_mb", "ddp_static_graph", "ddp_broadcast_buffers")
 _REFUSED_RUN_OPTIONS = {
     "seed": "use TrainingArguments(seed=...)",
     "device": "use TrainingArguments(use_cpu=...)",
     "sync_batch_norm": "BatchNorm sees one micro-batch, as in one process; leave it out",
     "bitwise": "it needs a loop of your own, over loader.steps(chunk_size=...)",
-    "sequence_parallel": "it needs a loop of your own, with run.split_sequence",
     **dict.fromkeys(("log_dir", "trackers"), "use TrainingArguments(report_to=...)"),
 }
 
@@ -92,43 +90,36 @@ def check(args: TrainingArguments, run_options: Mapping[str, Any]) -> None:
             warn(f"{name} has no effect, since abreast.hf does not use DDP; leave it out")
 
 
-def check_class(kind: type) -> None:
-    """Refuse TRL's trainers that generate. Most of them have a loader that repeats prompts across workers."""
-    for base in kind.__mro__:
-        has_own_loader = bool({"get_train_dataloader", "train"} & vars(base).keys())
-        if base.__module__.startswith("trl.") and (
-            has_own_loader or base.__name__ in _GENERATE_IN_THEIR_STEP
-        ):
-            raise TypeError(
-                f"abreast.hf cannot run {base.__name__}, which generates while it trains; use it without "
-                "TrainerMixin"
-            )
-
-
 def watch_drop_last(kind: type) -> None:
     """Have the arguments of a sentence-transformers trainer remember the `dataloader_drop_last` given.
 
-    In a process group they turn it on, and leave no trace of what the script had said.
+    In a process group they turn it on.
     """
-    if not _is_of_sentence_transformers(kind):
+    if _is_of_sentence_transformers(kind):
+        bases = sys.modules["sentence_transformers"].SentenceTransformerTrainingArguments.__mro__
+        remember_given(
+            next(own for own in bases if TrainingArguments in own.__bases__), ["dataloader_drop_last"]
+        )
+
+
+def remember_given(kind: Any, names: Iterable[str]) -> None:
+    """Have a class of arguments keep the values that it is given for some fields, which it overwrites."""
+    if _AS_GIVEN in vars(kind):
         return
-    module = sys.modules["sentence_transformers"]
-    base = next(
-        own
-        for own in module.SentenceTransformerTrainingArguments.__mro__
-        if TrainingArguments in own.__bases__
-    )
-    if _DROP_LAST_AS_GIVEN in vars(base):
-        return
-    original = base.__post_init__
+    original = kind.__post_init__
 
     @functools.wraps(original)
     def post_init(args: TrainingArguments) -> None:
-        setattr(args, _DROP_LAST_AS_GIVEN, args.dataloader_drop_last)
+        setattr(args, _AS_GIVEN, {name: getattr(args, name) for name in names})
         original(args)
 
-    base.__post_init__ = post_init
-    setattr(base, _DROP_LAST_AS_GIVEN, None)
+    kind.__post_init__ = post_init
+    setattr(kind, _AS_GIVEN, None)
+
+
+def given_values(args: TrainingArguments) -> dict[str, Any] | None:
+    """Return what `remember_given` has kept, or None for arguments that were made before that."""
+    return getattr(args, _AS_GIVEN, None)
 
 
 def restore_drop_last(args: TrainingArguments) -> None:
@@ -136,8 +127,8 @@ def restore_drop_last(args: TrainingArguments) -> None:
     is_distributed = args.parallel_mode is ParallelMode.DISTRIBUTED
     if not (_is_of_sentence_transformers(type(args)) and is_distributed and args.dataloader_drop_last):
         return
-    given = getattr(args, _DROP_LAST_AS_GIVEN, None)
-    args.dataloader_drop_last = bool(given)
+    given = given_values(args)
+    args.dataloader_drop_last = given is not None and given["dataloader_drop_last"]
     if given is None:
         warn(
             "sentence-transformers sets dataloader_drop_last under a launcher, and it was turned off again; "

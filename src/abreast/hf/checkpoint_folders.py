@@ -36,7 +36,8 @@ _FORMAT, _VERSION = "abreast-trainer-checkpoint", 1
 _NAME = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
 _INDICES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 _DOCUMENTS = (TRAINER_STATE_NAME, PLACE, *_INDICES)
-_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+REFERENCE = "abreast_reference"
+TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 _RESUMED_FROM = (OPTIMIZER_NAME, SCHEDULER_NAME, SCALER_NAME, OUTSIDE, OPTIMIZER, "rng_state*.pth")
 
 
@@ -176,7 +177,7 @@ def prune_all_but(root: AnyPath, best: str) -> None:
 def _needs_checksum(name: str) -> bool:
     if name.startswith(f"{OPTIMIZER}/"):  # which has checksums of its own
         return name.endswith(f"/{catalog.MANIFEST}")
-    return name in _DOCUMENTS or (name.endswith(_TENSOR_SUFFIXES) and name != TRAINING_ARGS_NAME)
+    return name in _DOCUMENTS or (name.endswith(TENSOR_SUFFIXES) and name != TRAINING_ARGS_NAME)
 
 
 def _warn(message: str) -> None:

@@ -14,6 +14,7 @@ from transformers.trainer_pt_utils import safe_globals
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from abreast._util import rng, shards
+from abreast._util.overrides import replaced
 from abreast._util.parameters import are_finite, trained
 from abreast.checkpoint.format import catalog
 from abreast.checkpoint.format.tensor_files import replaced_weights
@@ -28,11 +29,11 @@ from abreast.checkpoint.storage import (
 )
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.errors import warn
-from abreast.hf import checkpoint_folders
-from abreast.hf.checkpoint_folders import OPTIMIZER, OUTSIDE, PLACE, RANDOM
+from abreast.hf import checkpoint_folders, rollouts
+from abreast.hf.checkpoint_folders import OPTIMIZER, OUTSIDE, PLACE, RANDOM, REFERENCE
 from abreast.hf.epochs import TrainerEpochs, TrainerPlace, set_random
 from abreast.hf.mirror import OutputMirror
-from abreast.hf.overrides import replaced
+from abreast.hf.updates import UpdateReplay
 from abreast.run import supervision
 from abreast.run.run import Run
 from abreast.weights import peft_export
@@ -62,7 +63,7 @@ def read_random(checkpoint: str | None) -> dict[str, Any]:
     for name in (RANDOM, "rng_state_0.pth"):
         if checkpoint is not None and Path(checkpoint, name).exists():
             with safe_globals():
-                return torch.load(Path(checkpoint, name), weights_only=True)  # type: ignore[no-any-return]
+                return torch.load(Path(checkpoint, name), "cpu", weights_only=True)  # type: ignore[no-any-return]
     return {}
 
 
@@ -72,6 +73,7 @@ class CheckpointMixin:
     run: Run
     global_batch_size: int
     _epochs: TrainerEpochs | None
+    _updates: UpdateReplay | None
     _begun_loaders: set[str]  # the names of the kept loaders for evaluation that have had a pass
     args: Any
     model: Any
@@ -203,6 +205,9 @@ class CheckpointMixin:
                 self.run.gathered(self.model) if is_collective and not by_parts else contextlib.nullcontext(),
                 workers.fail_together(Call(Op.SAVE, "writing a model"), patient=True),
                 writing(folder, "a model", partial),
+                replaced(
+                    self.args, output_dir=self._mirror.as_given(self.args.output_dir)
+                ),  # they are saved too
             ):
                 if draft is not None:
                     if by_parts:
@@ -229,12 +234,19 @@ class CheckpointMixin:
         inner = self.run.integration.save_optimizers((self._written_at or Path(output_dir)) / OPTIMIZER)
         if self.run.is_main and isinstance(inner, RemotePath):  # so that our manifest can list it
             files.copy(inner / catalog.MANIFEST, Path(output_dir, OPTIMIZER, inner.name, catalog.MANIFEST))
+        if (reference := self._moving_reference) is not None:
+            self.run.export(reference, Path(output_dir, REFERENCE))
         if self.run.is_main and (outside := self._parameters_outside_model()):
             torch.save([own.detach().to("cpu", copy=True) for own in outside], Path(output_dir, OUTSIDE))
         if not self.run.integration.shards_optimizers:
             self._stock._save_optimizer_and_scheduler(output_dir)
         elif self.run.is_main:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    @property
+    def _moving_reference(self) -> torch.nn.Module | None:
+        """TRL's reference model, if it follows the policy, and so must be saved."""
+        return getattr(self, "ref_model", None) if getattr(self.args, "sync_ref_model", False) else None
 
     def _parameters_outside_model(self) -> list[torch.Tensor]:
         """List the optimizer's parameters that are not the model's, which the stock Trainer does not save."""
@@ -265,6 +277,8 @@ class CheckpointMixin:
         state["cpu"] = state.pop("torch")
         if self._epochs is not None:
             state |= self._epochs.generators()
+        if self._updates is not None and self._updates.rollouts is not None:
+            state[rollouts.SAVED] = self._updates.rollouts.state_dict()
         return state | {"abreast_begun_loaders": sorted(self._begun_loaders)}
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -274,6 +288,8 @@ class CheckpointMixin:
         if checkpoint is None:
             return
         self._load_parameters_outside_model(checkpoint)
+        if self._moving_reference is not None and Path(checkpoint, REFERENCE).exists():
+            self.run.load_weights(self._moving_reference, Path(checkpoint, REFERENCE))
         if Path(checkpoint, OPTIMIZER_NAME).exists():
             self._stock._load_optimizer_and_scheduler(checkpoint)
         elif Path(checkpoint, OPTIMIZER).exists():

@@ -11,12 +11,11 @@ from typing import Any
 from transformers import DefaultFlowCallback, TrainerControl
 
 from abreast.comm import Call, Op
+from abreast.hf.own_attributes import has_own_step
 
 _REQUESTS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 _EVENTS = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
-_METHODS = ("get_batch_samples", "training_step", "compute_loss")
 _QUIET_CALLBACKS = ("transformers.trainer_callback", "transformers.utils.notebook")
-_QUIET_TRAINERS = ("transformers.", "trl.", "sentence_transformers.")
 _SCHEDULE_IN_STATE = ("logging_steps", "eval_steps", "save_steps", "max_steps")
 _SCHEDULE_IN_ARGS = ("logging_strategy", "eval_strategy", "save_strategy", "logging_first_step", "eval_delay")
 
@@ -28,7 +27,7 @@ class SharedControl:
         self.is_quiet = False  # on all workers, as of the latest agreement
         self._trainer = trainer
         self._held: set[str] = set()
-        self._has_quiet_steps = all(_comes_from(getattr(trainer, name), _QUIET_TRAINERS) for name in _METHODS)
+        self._has_quiet_steps = not has_own_step(trainer)
         trainer.run.integration.raise_hand_when(self._has_news)
 
     def skips_agreement(self) -> bool:

@@ -14,7 +14,7 @@ from transformers import DataCollatorForLanguageModeling
 from transformers.trainer_utils import RemoveColumnsCollator
 
 from abreast._util import rng
-from abreast.hf.overrides import replaced
+from abreast._util.overrides import replaced
 
 T = TypeVar("T")
 

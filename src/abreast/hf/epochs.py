@@ -13,9 +13,9 @@ import transformers.trainer
 from transformers.trainer_utils import has_length
 
 from abreast._util import rng
+from abreast._util.overrides import replaced
 from abreast.errors import AbreastError
 from abreast.hf.loader import DealtLoader, OrderStart, OwnChunks, WholeLoader
-from abreast.hf.overrides import replaced
 
 _WRAPPED = ("get_train_dataloader", "_init_training_state", "_load_rng_state")
 

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from transformers.trainer_pt_utils import find_batch_size
 
-from abreast.hf import logged_counts
+from abreast._util.overrides import replaced
+from abreast.hf import logged_counts, rollout_arguments
 from abreast.hf.accelerator import Scope, batch_sampler_of
 from abreast.hf.loader import DealtLoader, OwnChunks, check_same_batches
 from abreast.hf.micro_batch import on_one_batch
 from abreast.hf.one_process import as_one_process
-from abreast.hf.overrides import replaced
+from abreast.hf.rollouts import on_the_whole_batch
 
 Prediction = tuple[Any, Any, Any]  # the loss, the logits and the labels
 
@@ -104,7 +105,9 @@ class EvaluationReplay:
 
     def _predict_one(self, model: torch.nn.Module, inputs: Any, args: Any, options: Any) -> Prediction:
         """Run the stock `prediction_step`, and cut the logits down before they travel."""
-        loss, logits, labels = self._predict(model, inputs, *args, **options)
+        generates = rollout_arguments.base_of(self._trainer) is not None
+        with on_the_whole_batch(self._trainer) if generates else contextlib.nullcontext():
+            loss, logits, labels = self._predict(model, inputs, *args, **options)
         if logits is not None and self._preprocess is not None:
             logits = self._preprocess(logits, labels)
         return loss, logits, labels

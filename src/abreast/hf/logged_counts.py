@@ -1,4 +1,4 @@
-"""Replaying on all workers what TRL and sentence-transformers count inside their losses on one."""
+"""Replaying on all workers what libraries and subclasses count or log inside their losses on one."""
 
 import collections
 import contextlib
@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from abreast._util.nested import map_tensors
-from abreast.hf.overrides import replaced
+from abreast._util.overrides import replaced
+from abreast.hf import own_attributes
 
 Counts = dict[str, Any]
 """What the libraries would have noted for one micro-batch."""
@@ -25,7 +26,12 @@ def has_trl_counts(trainer: Any) -> bool:
 
 def has_counts(trainer: Any) -> bool:
     """Say whether a trainer keeps any tally that `taking_counts` stands in for."""
-    return has_trl_counts(trainer) or any(hasattr(trainer, name) for name in _NOTING)
+    is_noting = any(hasattr(trainer, name) for name in _NOTING)
+    return has_trl_counts(trainer) or is_noting or _follows_own_step(trainer)
+
+
+def _follows_own_step(trainer: Any) -> bool:
+    return bool(trainer.run.data_size > 1 and own_attributes.has_own_step(trainer))
 
 
 def check_loss(trainer: Any) -> None:
@@ -50,26 +56,44 @@ def taking_counts(trainer: Any) -> Iterator[Counts]:
             metrics = {mode: collections.defaultdict(list) for mode in trainer._metrics}  # type: ignore[var-annotated]
             stack.enter_context(replaced(trainer, _metrics=metrics, _total_train_tokens=0))
             stack.callback(lambda: counts.update(metrics=metrics, tokens=trainer._total_train_tokens))
-        notes = {
-            name: functools.partial(_note, counts["calls"], name)
-            for name in _NOTING
-            if hasattr(trainer, name)
-        }
-        stack.enter_context(replaced(trainer, **notes))
+        if is_trl and hasattr(trainer, "_logs"):  # the table of an evaluation's completions
+            counts["table"] = {name: _empty_like(column) for name, column in trainer._logs.items()}
+            stack.enter_context(replaced(trainer, _logs=counts["table"]))
+        names = [name for name in _NOTING if hasattr(trainer, name)] + ["log"] * _follows_own_step(trainer)
+        stack.enter_context(
+            replaced(trainer, **{n: functools.partial(_note, counts["calls"], n) for n in names})
+        )
+        if _follows_own_step(trainer):
+            counts["changes"] = stack.enter_context(own_attributes.following(trainer))
         yield counts
 
 
 def add_counts(trainer: Any, counts: Counts) -> None:
+    if "changes" in counts:
+        counts["changes"].apply(trainer)
+    _extend(getattr(trainer, "_logs", {}), counts.get("table", {}))
     if counts.get("tokens"):
         trainer._total_train_tokens += counts["tokens"]
     for mode, metrics in counts.get("metrics", {}).items():
         for name, values in metrics.items():
             if name == "num_tokens":  # it is the running total, and not a list to take the mean of
-                trainer._metrics[mode][name] = [trainer._total_train_tokens]
+                trainer._metrics[mode][name] = [trainer._total_train_tokens - counts["tokens"] + values[-1]]
             else:
                 trainer._metrics[mode][name] += values
     for name, args, options in counts["calls"]:
         getattr(trainer, name)(*args, **options)
+
+
+def _empty_like(column: object) -> Any:
+    return collections.defaultdict(list) if isinstance(column, dict) else []
+
+
+def _extend(table: Any, more: Any) -> None:
+    if isinstance(more, dict):
+        for name, column in more.items():
+            _extend(table[name], column)
+    else:
+        table.extend(more)
 
 
 def _note(calls: list[Any], name: str, *args: Any, **options: Any) -> None:

@@ -23,6 +23,7 @@ def on_one_batch(trainer: Any, seed: int, is_filler: bool) -> Iterator[Counts]:
         with (
             accelerator.working_on(Scope.FILLER if is_filler else Scope.BATCH, in_loss=True),
             as_one_process(accelerator),
+            trainer.run.integration.sequences_split(),
             logged_counts.taking_counts(trainer) as counts,
         ):
             yield counts

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from abreast._util.overrides import replaced
 from abreast._util.paths import as_url
 from abreast.checkpoint.storage import (
     AnyPath,
@@ -21,7 +22,9 @@ from abreast.checkpoint.storage import (
     find_folder,
     hidden_folders,
 )
-from abreast.hf.overrides import replaced
+from abreast.hf.checkpoint_folders import TENSOR_SUFFIXES
+
+_NOT_FETCHED = ("checkpoint-", ".abreast-")
 
 
 class OutputMirror:
@@ -41,10 +44,18 @@ class OutputMirror:
         root = find_folder(args.output_dir)
         if isinstance(root, RemotePath) and root not in self._folders:
             self._folders[root] = self._scratch.enter_context(hidden_folders.scratch()) / root.name
-            self._folders[root].mkdir()
+            self._download(root)
         with replaced(args, output_dir=str(self.local(root))):
             yield
         self.upload(args.process_index)
+
+    def _download(self, root: RemotePath) -> None:
+        """Fetch what earlier jobs have left, apart from weights, since a script may append to it."""
+        (folder := self._folders[root]).mkdir()
+        for name in root.versions():
+            if not (name.startswith(_NOT_FETCHED) or name.endswith(TENSOR_SUFFIXES)):
+                files.copy(root / name, files.inside(folder, name))
+        self._uploaded[root] = files.versions_under(folder)
 
     def real(self, given: Location) -> AnyPath:
         """Return the place that a path stands for, which is another only inside a mirror."""
@@ -53,6 +64,9 @@ class OutputMirror:
             if isinstance(path, Path) and path.is_relative_to(folder):
                 return root / str(path.relative_to(folder))
         return path
+
+    def as_given(self, folder: str) -> str:
+        return str(real) if isinstance(real := self.real(folder), RemotePath) else folder
 
     def local(self, path: AnyPath) -> AnyPath:
         """Return the place that stands for a path, which is another only if that has a mirror."""

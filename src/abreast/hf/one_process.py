@@ -17,8 +17,8 @@ import accelerate.utils
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 
+from abreast._util.overrides import environment, replaced
 from abreast.errors import AbreastError
-from abreast.hf.overrides import environment, replaced
 
 
 class CollectiveInLossError(AbreastError, AttributeError):

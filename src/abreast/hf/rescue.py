@@ -13,6 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from abreast._torch.compiler import uncompiled
 from abreast._util.nested import map_tensors
+from abreast._util.overrides import replaced
 from abreast._util.parameters import are_finite
 from abreast.checkpoint.rescue.records import Record, Signs
 from abreast.checkpoint.rescue.run_contents import KEPT, PURPOSE, check_is_intact
@@ -21,7 +22,6 @@ from abreast.comm.stages import Stages
 from abreast.errors import CheckpointError
 from abreast.hf import checkpoint_folders
 from abreast.hf.checkpoint_folders import OUTSIDE, PLACE, RANDOM
-from abreast.hf.overrides import replaced
 
 
 class TrainerContents:
@@ -37,6 +37,8 @@ class TrainerContents:
 
     def count_team(self) -> int:
         self._integration.check_each_worker_is_whole()
+        if self._trainer._moving_reference is not None:
+            raise ValueError("save_on_failure does not go with sync_ref_model; save at intervals instead")
         return 1
 
     def optimizers(self) -> list[torch.optim.Optimizer]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from abreast._util.overrides import replaced
 from abreast.errors import AbreastError
 from abreast.hf.loader import OwnChunks
 from abreast.hf.micro_batch import on_one_batch
-from abreast.hf.overrides import replaced
 
 _HUGE_COUNT = 1 << 62
 _VANISHED = 1e-10

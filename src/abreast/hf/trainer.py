@@ -13,18 +13,20 @@ from transformers import TrainerState, trainer_pt_utils
 from transformers.trainer import TRAINER_STATE_NAME
 
 from abreast import _torch, versions
+from abreast._util.overrides import replaced
 from abreast._util.paths import as_url
 from abreast.checkpoint.storage import Location, try_folder
 from abreast.errors import check_count, warn
-from abreast.hf import arguments, checkpoints, logged_counts, private_names
+from abreast.hf import arguments, checkpoints, logged_counts, private_names, rollout_arguments, rollouts
 from abreast.hf.accelerator import TrainerAccelerator
 from abreast.hf.checkpoints import CheckpointMixin
 from abreast.hf.control import SharedControl
 from abreast.hf.epochs import TrainerEpochs
 from abreast.hf.evaluation import EvaluationReplay
+from abreast.hf.held_models import HeldModels
 from abreast.hf.loader import DealtLoader, WholeLoader
 from abreast.hf.mirror import OutputMirror, mirrored
-from abreast.hf.overrides import replaced
+from abreast.hf.own_attributes import HiddenNumbers
 from abreast.hf.rescue import TrainerContents
 from abreast.hf.updates import UpdateReplay
 from abreast.run import supervision
@@ -35,7 +37,7 @@ _KNOWN_LOOPS = ("abreast.", "transformers.", "sentence_transformers.")
 _PERIOD = 64  # updates, after which the workers catch up with each other even if nothing is logged
 
 
-class TrainerMixin(CheckpointMixin):
+class TrainerMixin(CheckpointMixin, HiddenNumbers):
     """Puts a Trainer subclass on Abreast. It must come first: `class MyTrainer(TrainerMixin, SFTTrainer)`.
 
     On any number of workers, the result is that of the other class in one process, with the same
@@ -63,6 +65,7 @@ class TrainerMixin(CheckpointMixin):
         if transformers.Trainer in order and order.index(transformers.Trainer) < order.index(TrainerMixin):
             raise TypeError(f"TrainerMixin must come first: class {cls.__name__}(TrainerMixin, ...)")
         arguments.watch_drop_last(cls)
+        rollout_arguments.watch_sizes(cls)
 
     def __init__(
         self,
@@ -73,17 +76,18 @@ class TrainerMixin(CheckpointMixin):
         **options: Any,
     ) -> None:
         private_names.warn_if_untried()
-        arguments.check_class(type(self))
+        rollout_arguments.check_class(type(self))
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         self.max_tokens = max_tokens
         self._given_global_batch_size = global_batch_size
         self._run_options = dict(run_options or {})
         self._epochs = None
-        self._updates: UpdateReplay | None = None
+        self._updates = None
         self._model_of_run: object = None
         self._begun_loaders = set()
         self._mirror = OutputMirror()
+        self._held_models = HeldModels(self)
         self._rescued_in: Location | None = None
         given = next(
             (own for own in (*args, *options.values()) if isinstance(own, transformers.TrainingArguments)),
@@ -92,8 +96,13 @@ class TrainerMixin(CheckpointMixin):
         if given is not None:  # a subclass may prepare data on the main process first
             arguments.check_output_dir(given)
             arguments.connect(given)
-        with self._mirror.installed(given):
+        generates = rollout_arguments.base_of(self) is not None
+        if generates:
+            rollout_arguments.check(given, options, max_tokens)
+        with self._mirror.installed(given), self._loading_models(given, options.get("peft_config")):
             super().__init__(*args, **options)
+        if generates:
+            rollout_arguments.check_trainer(self)
         if given is not None and as_url(given.output_dir):  # a subclass may have copied the arguments
             self.args.output_dir = given.output_dir
         private_names.check_trainer(self)
@@ -107,6 +116,12 @@ class TrainerMixin(CheckpointMixin):
 
     # Setting up
 
+    def _loading_models(self, args: object, peft_config: object) -> contextlib.AbstractContextManager[None]:
+        is_sharded = (
+            self._run_options.get("shard_parameters") or self._run_options.get("tensor_parallel", 1) != 1
+        )
+        return self._held_models.building_empty(args, peft_config) if is_sharded else contextlib.nullcontext()
+
     def create_accelerator_and_postprocess(self) -> None:
         """Make the run and the accelerator.
 
@@ -116,7 +131,9 @@ class TrainerMixin(CheckpointMixin):
         if not hasattr(self, "run"):
             self._join_workers()
         self._stock.create_accelerator_and_postprocess()
-        self.accelerator = TrainerAccelerator(self.run, self.args.seed, **self._accelerator_options)
+        self.accelerator = TrainerAccelerator(
+            self.run, self.args.seed, self._held_models, **self._accelerator_options
+        )
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -143,8 +160,6 @@ class TrainerMixin(CheckpointMixin):
         self.run = run = Run(**{"timeout": self.args.ddp_timeout} | self._run_options | fixed)
         run.integration.stop_watching()
         run.integration.rescue.contents, run.integration.rescue.follow_loop = TrainerContents(self), None
-        if self._rescued_in is not None:
-            run.save_on_failure(self._rescued_in)
 
     def save_on_failure(self, folder: Location | None = None) -> None:
         """From now on, save the last whole update if the job fails. Every worker must call it.
@@ -157,7 +172,10 @@ class TrainerMixin(CheckpointMixin):
     def _count_replicas(self) -> int:
         """Count the replicas by which the stock Trainer would multiply its batch."""
         workers = supervision.current().choose_num_workers(self.run.world_size)
-        return int(max(1, self.args.n_gpu) * workers // self._run_options.get("tensor_parallel", 1))
+        group_size = self._run_options.get("tensor_parallel", 1) * self._run_options.get(
+            "sequence_parallel", 1
+        )
+        return int(max(1, self.args.n_gpu) * workers // group_size)
 
     def _choose_global_batch(self, checkpoint: str | None) -> int:
         """Set `global_batch_size`, and return the number of micro-batches in it."""
@@ -174,8 +192,13 @@ class TrainerMixin(CheckpointMixin):
         return arguments.accumulation_for(self.global_batch_size, args.per_device_train_batch_size)
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
-        """Move a model, unless it is going to be sharded and so may not fit there whole."""
-        if not self.run.integration.shards_models:
+        """Move a model, unless it is going to be sharded and so may not fit there whole.
+
+        An empty one is prepared now, so that it can be filled.
+        """
+        if any(parameter.is_meta for parameter in model.parameters()):
+            self._held_models.prepare(model, is_trained=True)
+        elif not self.run.integration.shards_models:
             self._stock._move_model_to_device(model, device)
 
     # Training
@@ -184,6 +207,8 @@ class TrainerMixin(CheckpointMixin):
         arguments.check_output_dir(self.args)  # a script may have changed it
         if self._model_of_run is not None and (self.model_init or self._model_of_run is not self.model):
             self._renew_run()
+        if self._rescued_in is not None and not self.run.integration.rescue.is_armed:
+            self.run.save_on_failure(self._rescued_in)
         if self.args.save_strategy != "no" and supervision.current().keeps_checkpoints():
             try_folder(self.run.integration.workers, self._mirror.real(self.args.output_dir))
         with (
@@ -210,12 +235,16 @@ class TrainerMixin(CheckpointMixin):
         epochs = TrainerEpochs(self, checkpoints.saved_place(checkpoint), saved)
         self._begun_loaders |= set(saved.get("abreast_begun_loaders", ()))
         one_process = {"gradient_accumulation_steps": accumulation, "average_tokens_across_devices": False}
-        updates = UpdateReplay(self, epochs, SharedControl(self))
+        generating = (
+            rollouts.Rollouts(self, saved.get(rollouts.SAVED)) if rollout_arguments.base_of(self) else None
+        )
+        updates = UpdateReplay(self, epochs, SharedControl(self), generating)
         with (
             replaced(self, _epochs=epochs, _updates=updates),
             replaced(self.args, **one_process),
             epochs.installed(),
             updates.installed(),
+            generating.installed() if generating else contextlib.nullcontext(),
         ):
             self.run.integration.rescue.forget()
             try:
@@ -249,7 +278,7 @@ class TrainerMixin(CheckpointMixin):
         control, place = self._updates.control, self._epochs.place
         is_due = place.has_ended or place.updates % _PERIOD == 1
         if not is_due and control.skips_agreement():
-            self.run.integration.rescue.end_update()
+            self._end_update()
             return
         has_requests = control.agree(reads_buffers=is_due)
         if has_requests or is_due:
@@ -270,7 +299,13 @@ class TrainerMixin(CheckpointMixin):
         self._accept_changes_to_checkpoint()
         if has_requests:
             control.agree()
-        self.run.integration.rescue.end_update()
+        self._end_update()
+
+    def _end_update(self) -> None:
+        """Keep the update for a failure: before an evaluation as a copy, so that a resume repeats that."""
+        following = self.state.global_step + 1
+        is_due = following % max(self.state.eval_steps or 1, 1) == 0 or following >= self.state.max_steps
+        self.run.integration.rescue.end_update(needs_copy=is_due and self.args.eval_strategy == "steps")
 
     def _evaluate(self, *args: Any, **options: Any) -> Any:
         metrics = self._stock._evaluate(*args, **options)
@@ -300,6 +335,8 @@ class TrainerMixin(CheckpointMixin):
         loops = [base for base in type(self).__mro__ if "evaluation_loop" in vars(base)]
         is_known = all(base.__module__.startswith(_KNOWN_LOOPS) for base in loops)
         reads_inputs = "inputs" in self.args.include_for_metrics or not is_known
+        if rollout_arguments.base_of(self):
+            rollout_arguments.check_evaluation(self)
         evaluation = EvaluationReplay(self, dataloader, reads_inputs)
         self._record_evaluation(evaluation.loader)
         # Generating and evaluators call into the model's parts, whose weights only its forward would gather.

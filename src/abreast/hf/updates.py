@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abreast._util.overrides import replaced
 from abreast.data.turn import Batch
 from abreast.errors import AbreastError
 from abreast.hf import logged_counts, token_budget
@@ -25,7 +26,8 @@ from abreast.hf.loader import OwnChunks, check_same_batches
 from abreast.hf.logged_counts import Counts
 from abreast.hf.micro_batch import on_one_batch
 from abreast.hf.one_process import as_one_process
-from abreast.hf.overrides import replaced
+from abreast.hf.own_attributes import refusing_gradient_reads
+from abreast.hf.rollouts import Rollouts
 from abreast.run.integration import Integration
 
 
@@ -49,7 +51,10 @@ class Placeholder(dict[str, Any]):
 class UpdateReplay:
     """Replaces the methods through which the loop trains, for one call of `train`."""
 
-    def __init__(self, trainer: Any, epochs: TrainerEpochs, control: SharedControl) -> None:
+    def __init__(
+        self, trainer: Any, epochs: TrainerEpochs, control: SharedControl, rollouts: Rollouts | None
+    ) -> None:
+        self.rollouts = rollouts
         self.control = control
         self._trainer = trainer
         self._integration: Integration = trainer.run.integration
@@ -173,19 +178,24 @@ class UpdateReplay:
             if trainer.args.logging_nan_inf_filter and not math.isfinite(loss):
                 loss = float(self._loss_sum) / (1 + outcome.step - trainer._globalstep_last_logged)  # noqa: SLF001
             self._loss_sum += loss
+            logged_counts.add_counts(trainer, outcome.counts)
             trainer.current_flos += float(outcome.operations)
             trainer.state.num_input_tokens_seen += outcome.tokens
-            logged_counts.add_counts(trainer, outcome.counts)
 
     def _train_on_chunks(self, model: torch.nn.Module, args: Any, options: Any) -> list[Outcome]:
         trainer, own, outcomes = self._trainer, self._own, []
         assert own is not None
         gradient_state, self._own = trainer.accelerator.gradient_state, None
-        with contextlib.closing(self._integration.loop_over_chunks(own.chunks, own.most)) as chunks:
+        own = own if self.rollouts is None else self.rollouts.generate_for(own)
+        chunks = self._integration.loop_over_chunks(own.chunks, own.most, own.num_dealt)
+        with contextlib.closing(chunks):
             for chunk, is_last in chunks:
                 with (
                     replaced(gradient_state, sync_gradients=is_last),
                     on_one_batch(trainer, own.seed_of(chunk), chunk.filler) as counts,
+                    refusing_gradient_reads(trainer.accelerator, counts["changes"])
+                    if "changes" in counts and own.num_dealt > 1
+                    else contextlib.nullcontext(),
                 ):
                     loss = self._train_on(model, chunk.data, args, options)
                 if (number := chunk.number) is not None:

@@ -9,6 +9,12 @@ from abreast._util.nested import map_tensors
 from abreast.layers.forward_patch import ForwardPatch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_OF_LIGHTNING = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+def entry_points(model: torch.nn.Module) -> list[str]:
+    """Name the methods through which a loop runs a model. Lightning's steps may skip `forward`."""
+    return ["forward", *(name for name in _OF_LIGHTNING if hasattr(type(model), name))]
 
 
 def autocast(device: torch.device, precision: str | None) -> contextlib.AbstractContextManager[object]:
@@ -19,8 +25,8 @@ def autocast(device: torch.device, precision: str | None) -> contextlib.Abstract
 class AutocastForward(ForwardPatch):
     """Runs a forward under autocast. Outputs return in float32, so that the loss has full precision."""
 
-    def __init__(self, module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(module)
+    def __init__(self, module: torch.nn.Module, name: str, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(module, name)
         self._device_type = device.type
         self._dtype = dtype
 

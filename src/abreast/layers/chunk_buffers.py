@@ -17,7 +17,7 @@ from abreast._util.checksums import checksums
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.device_gather import all_gather_values
 from abreast.comm.replicate import broadcast_tensors
-from abreast.errors import warn
+from abreast.errors import AbreastError, warn
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -112,20 +112,22 @@ class ChangingBuffers:
         self._modules: list[torch.nn.Module] | None = None  # until the first update
         self._constant: dict[str, tuple[torch.nn.Module, str]] = {}
         self._changed: set[str] = set()
-        self._has_learnt = False
+        self._has_learnt = self._has_several_chunks = False
+        self._num_updates = 0
 
     @contextlib.contextmanager
-    def update(self, models: Sequence[torch.nn.Module]) -> Iterator[ChunkBuffers]:
+    def update(self, models: Sequence[torch.nn.Module], num_chunks: int) -> Iterator[ChunkBuffers]:
         """Follow one update's loop over chunks. Every worker calls it."""
-        caches = {}
+        self._num_updates += 1
+        self._has_several_chunks |= num_chunks > 1
+        caches = _versions_of_caches(models) if self._num_updates == 2 else {}  # the first may fill them
         if self._modules is None:
-            self._modules, caches = self._find_buffers(models), _versions_of_caches(models)
+            self._modules = self._find_buffers(models)
         sums, versions = {} if self._has_learnt else self._checksums(), self._versions()
         skipped = {(id(module), name) for module, name in self._constant.values() if self._has_learnt}
         yield (buffers := ChunkBuffers(self._group, self._modules, skipped))
         self._changed |= _differing(versions, self._versions())
-        if caches:
-            _warn_of_changes(_differing(caches, _versions_of_caches(models)))
+        self._changed |= _differing(caches, _versions_of_caches(models) if caches else {})
         buffers.finish()
         if sums:
             self._changed |= _differing(sums, self._checksums())
@@ -143,14 +145,19 @@ class ChangingBuffers:
         changed: set[str] = set()
         for report in reports:
             changed.update(report.changed, _differing(reports[0].checksums, report.checksums))
+        if changed and self._has_several_chunks:
+            raise AbreastError(
+                f"the model changes its buffer {min(changed)} in training, so each micro-batch depends on "
+                "the ones before, which other workers have. Make global_batch_size one micro-batch, or "
+                "change the buffer in a callback's on_step_end"
+            )
         if changed and self._has_learnt:
             late = [buffer for name, buffer in self._buffers().items() if name in changed]
             broadcast_tensors(self._group, late, 0)
         for name in changed:
-            del self._constant[name]
+            self._constant.pop(name, None)
         self._changed.clear()
         self._has_learnt = self._modules is not None
-        _warn_of_changes(changed)
 
     def _find_buffers(self, models: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
         """Take all buffers but BatchNorm's statistics for constant, and return the modules with any."""
@@ -195,15 +202,6 @@ def _versions_of_caches(models: Iterable[torch.nn.Module]) -> dict[str, int]:
 
 def _differing(first: Mapping[str, object], second: Mapping[str, object]) -> set[str]:
     return {name for name, _ in first.items() ^ second.items()}
-
-
-def _warn_of_changes(names: set[str]) -> None:
-    if names:
-        warn(
-            f"the model changes its buffer {min(names)} in training. Each update keeps the change of its "
-            "first micro-batch, where one process would keep those of all; to have the same, make the "
-            "global batch one micro-batch"
-        )
 
 
 def _save(buffers: list[tuple[torch.nn.Module, str]]) -> list[_SavedBuffer]:

@@ -9,7 +9,7 @@ import torch
 from abreast import _torch
 from abreast.comm import Call, WorkerGroup
 from abreast.comm.device_gather import gather_nodes
-from abreast.layers.autocast import DTYPES, AutocastForward
+from abreast.layers.autocast import DTYPES, AutocastForward, entry_points
 from abreast.layers.batch_norm.exchange import BackwardFacts, BatchFacts, StatisticsExchange
 from abreast.layers.batch_norm.patch import SyncedForward
 from abreast.layers.buffers import Buffers
@@ -64,7 +64,8 @@ class ModelLayers:
                 self.unsynced_buffers.add(module)
         if self._autocast_dtype is not None and id(model) not in self._autocast_models:
             self._autocast_models.add(id(model))
-            self._patches.append(AutocastForward(model, self._group.device, self._autocast_dtype))
+            for name in entry_points(model):
+                self._patches.append(AutocastForward(model, name, self._group.device, self._autocast_dtype))
 
     def watch(self, model: torch.nn.Module) -> None:
         """Report a model's calls.

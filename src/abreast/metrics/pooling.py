@@ -66,6 +66,7 @@ class Metrics:
         self._results = results
         self._backward_factor = backward_factor
         self._way_back: BackwardChannel | None = None
+        self.has_lent_samples = False  # since the last step: whether others' losses may have its real ones
 
     def weigh(
         self, value: Any, weight: Weight | None, batch: object, call: str, unread: Unread | None = None
@@ -121,6 +122,7 @@ class Metrics:
         channel = (
             self._channel() if torch.is_grad_enabled() and self._obstacle_to_coupling("sum") is None else None
         )
+        self.has_lent_samples |= counts and own.requires_grad and channel is not None
         message = (own, counts and self._topology.speaks_for_share, stated)
         everyone = all_gather_values(self.workers, Call(Op.SUM), message, channel)
         claims.check({claim for *_, others in everyone for claim in others}, "sum")
@@ -137,10 +139,16 @@ class Metrics:
         )
         return total
 
-    def mean(self, value: Any, weight: Weight | None, batch: object) -> torch.Tensor:
-        """Average a value over the workers. For a value on the device, the host does not wait."""
-        unread = self._unread_for(value)
-        weighing = self.weigh(value, weight, batch, "mean", unread)
+    def mean(
+        self, value: Any, weight: Weight | None, batch: object, takes_sums: bool = False
+    ) -> torch.Tensor:
+        """Average a value over the workers. For a value on the device, the host does not wait.
+
+        A sum over the share is refused or, with `takes_sums`, added up.
+        """
+        unread, part = self._unread_for(value), self.as_part(value, weight, batch)
+        is_sum = part is not None and _is_sum(part.root)
+        weighing = self.weigh(value, 1 if is_sum and takes_sums else weight, batch, "mean", unread)
         if unread is None or is_known_to_be(weighing.weight, 0):
             own: tuple[Any, float | None] = (
                 gathering.to_plain(value) if weighing.weight else math.nan,
@@ -148,8 +156,7 @@ class Metrics:
             )
         else:
             own = (value.shape, None)
-        part = self.as_part(value, weight, batch)
-        is_formula = part is not None and part.is_formula and not _is_sum(part.root)
+        is_formula = takes_sums if is_sum else part is not None and part.is_formula
         message = (own, weighing.claims | {_IS_FORMULA} if is_formula else weighing.claims)
         everyone = self.workers.all_gather_object(Call(Op.MEAN), message).values()
         claims.check(stated := {claim for _, others in everyone for claim in others}, "mean")
@@ -236,6 +243,7 @@ class Metrics:
         tensors = tensors_in(value)
         known = [self.watch.mark_of(tensor) for tensor in tensors]
         origin, ended = self._attribute(value, known, batch)
+        self.has_lent_samples |= way_back is not None and not origin.is_filler
         objection = None
         if not gathering.has_rows(value) and batch is None:  # it was added up by hand
             objection = self._results.find_counted_filler("gather", ended)

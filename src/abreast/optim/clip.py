@@ -32,7 +32,9 @@ def clip_grad_norm_(
     else:
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    _torch.foreach_mul_(list(map(shards.local, gradients)), factor)
+    own = list(map(shards.local, gradients))
+    for device in {gradient.device for gradient in own}:
+        _torch.foreach_mul_([gradient for gradient in own if gradient.device == device], factor.to(device))
     return norm
 
 
@@ -46,7 +48,7 @@ def _norm_of_shards(workers: WorkerGroup, gradients: list[torch.Tensor], norm_ty
     own = [shard for shard in own if shard.numel()]
     dtype = functools.reduce(torch.promote_types, (gradient.dtype.to_real() for gradient in gradients))
     if own:
-        norm = torch.nn.utils.get_total_norm(own, norm_type).to(dtype)
+        norm = torch.nn.utils.get_total_norm(own, norm_type).to(workers.device, dtype)
     else:
         norm = torch.full((), math.inf if float(norm_type) < 0 else 0, dtype=dtype, device=workers.device)
     workers.record_device_call(Call(Op.CLIP))

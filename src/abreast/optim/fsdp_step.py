@@ -40,8 +40,15 @@ def step_on_shards(optimizer: torch.optim.Optimizer, step: Callable[[], Any], wo
         step()
 
 
+def _beside(parameter: torch.Tensor, value: object) -> object:
+    """Bring a state with axes to where a parameter is stepped, which an offloaded one may not live."""
+    return value.to(parameter.device) if isinstance(value, torch.Tensor) and value.ndim else value
+
+
 def _own_shard(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    return shards.like(parameter, whole[shards.own_box(parameter)].clone())
+    return shards.like(
+        parameter, whole[shards.own_box(parameter)].to(shards.local(parameter).device, copy=True)
+    )
 
 
 @contextlib.contextmanager
@@ -61,7 +68,8 @@ def _standing_in(
         stand_in.grad = to_plain(parameter.grad)
         own = state.get(parameter, {}).items()
         plain_state[stand_in] = {
-            key: to_plain(value) if shards.is_sharded(value) else value for key, value in own
+            key: to_plain(value) if shards.is_sharded(value) else _beside(stand_in, value)
+            for key, value in own
         }
     optimizer.state = plain_state  # type: ignore[assignment]
     for group, parameters in zip(optimizer.param_groups, members, strict=True):

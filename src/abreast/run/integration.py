@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from abreast._util import shards
 from abreast._util.progress import Progress
 from abreast.checkpoint.checkpointer import Checkpointer
 from abreast.checkpoint.lineage import Lineage
 from abreast.checkpoint.rescue.rescue import Rescue
 from abreast.checkpoint.rescue.run_contents import count_team
 from abreast.checkpoint.state.optimizers_only import OptimizersOnly
+from abreast.checkpoint.state.progress_only import PackedFiles, ProgressOnly
+from abreast.checkpoint.state.run_state import RunState
 from abreast.checkpoint.storage import AnyPath
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.device_gather import all_gather_values
-from abreast.comm.replicate import align_module
 from abreast.comm.topology import Topology
 from abreast.data.choose_source import open_source
 from abreast.data.fillers import FillersOnDemand
@@ -28,9 +28,13 @@ from abreast.data.turn import Batch, count_samples
 from abreast.layers.chunk_buffers import ChangingBuffers
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss.watch.loop import LoopWatch
+from abreast.metrics.pooling import Metrics
 from abreast.parallel.fsdp.sharded_models import ShardedModels
+from abreast.parallel.sequence.whole_outputs import WholeOutputs
+from abreast.run.preparer import Preparer
 from abreast.run.registry import Registry
 from abreast.run.settings import Settings
+from abreast.step.batch_tracker import BatchTracker
 from abreast.step.controller import StepController
 from abreast.step.loss_scale import LossScale
 from abreast.step.not_finite import NotFinite
@@ -42,7 +46,7 @@ T = TypeVar("T")
 
 @dataclass
 class Integration:
-    """The value of `Run.integration`, and the only way from `abreast.hf` into a run's parts."""
+    """The value of `Run.integration`, and the only way from `hf` and `lightning` into a run's parts."""
 
     _topology: Topology
     _settings: Settings
@@ -57,11 +61,16 @@ class Integration:
     not_finite: NotFinite
     throughput: Throughput
     rescue: Rescue
+    _preparer: Preparer
+    _metrics: Metrics
+    _tracker: BatchTracker
+    _state: RunState
     adapt: Callable[[Cut], Cut]  # as in `LoopListener`
     changing_buffers: ChangingBuffers = field(init=False)
 
     def __post_init__(self) -> None:
         self.changing_buffers = ChangingBuffers(self.workers)
+        self._whole_outputs = WholeOutputs(self._preparer.sequences, self._topology.sequence)
         self._fillers = FillersOnDemand(self.workers)
 
     @property
@@ -99,6 +108,31 @@ class Integration:
         everyone = all_gather_values(self.workers, Call(Op.TRAINER, what), value)
         return everyone[:: self.workers.size // self._topology.data_size]
 
+    def exchange_with_all(self, what: str, value: T) -> list[T]:
+        with self._watch.paused():
+            return list(self.workers.all_gather_object(Call(Op.TRAINER, what), value).values())
+
+    def failing_together(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Return a context whose error is raised on all workers. They wait for it without a limit."""
+        return self.workers.fail_together(Call(Op.TRAINER, what), patient=True)
+
+    def on_whole_batch(self, value: Any) -> torch.Tensor:
+        """Return what a mean, a sum or a formula of the share is on the global batch. All workers call it."""
+        with self._watch.paused():
+            return self._metrics.mean(value, None, None, takes_sums=True)
+
+    def is_filler(self, batch: object) -> bool:
+        return self._tracker.is_filler_batch(batch)
+
+    def dump_progress(self) -> PackedFiles:
+        with self._watch.paused():
+            return ProgressOnly(self.workers, self._state, self.shards_optimizers).dump()
+
+    def restore_progress(self, packed: PackedFiles) -> None:
+        with self._watch.paused():
+            self._tracker.before_load()
+            ProgressOnly(self.workers, self._state, self.shards_optimizers).load(packed)
+
     def sum_on_device(self, what: str, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the workers that have different samples, without a message."""
         if self.workers.size == 1:
@@ -120,20 +154,32 @@ class Integration:
         """Take a loader apart, for a library that reads its order itself."""
         return open_source(loader, "batches", "exact", self._topology, Seeds(0), 0)
 
-    def align(self, model: torch.nn.Module) -> None:
-        """Give a model that is only evaluated the values of worker 0's."""
-        if not any(map(shards.is_sharded, model.parameters())):
-            align_module(self.workers, model)
+    def prepare_untrained(self, model: torch.nn.Module, is_frozen: bool) -> None:
+        self._preparer.prepare_untrained(model, is_frozen)
+
+    def split_sequences_in(self, model: torch.nn.Module) -> None:
+        """Have a prepared model split its sequences itself, inside `sequences_split`."""
+        self._whole_outputs.add(model)
+
+    def sequences_split(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context whose losses are to be divided by `num_sequence_parts`."""
+        return self._whole_outputs.switched_on()
+
+    @property
+    def num_sequence_parts(self) -> int:
+        return self._topology.sequence.size
 
     def check_replicas(self) -> None:
         self._replicas.check_weights(Call(Op.TRAINER, "comparing weights"))
 
-    def loop_over_chunks(self, chunks: list[Batch], most: int) -> Generator[tuple[Batch, bool], None, None]:
+    def loop_over_chunks(
+        self, chunks: list[Batch], most: int, num_chunks: int
+    ) -> Generator[tuple[Batch, bool], None, None]:
         """Yield this worker's chunks of one update, and whether each is the last, which alone communicates.
 
         Buffers that change are combined as after a loop over `loader.steps(chunk_size=...)`. `most` is the
-        largest number of chunks that any worker has. The first update has fillers up to that, and shows
-        whether later ones need them.
+        largest number that any worker has, of the update's `num_chunks`. The first update has fillers up to
+        that, and shows whether later ones need them.
         """
         if self._fillers.are_needed is None:
             chunks += [chunks[-1].repeated(filler=True) for _ in range(len(chunks), most)]
@@ -141,7 +187,7 @@ class Integration:
             buffers = None
             if self._topology.data_size > 1:
                 stack.enter_context(self._layers.on_the_global_batch())  # which keeps BatchNorm local
-                buffers = stack.enter_context(self.changing_buffers.update(self._registry.models))
+                buffers = stack.enter_context(self.changing_buffers.update(self._registry.models, num_chunks))
             for index, is_last in self._fillers.go_through(chunks, most):
                 self._count(chunks[index])
                 with contextlib.nullcontext() if is_last else self._controller.no_sync():

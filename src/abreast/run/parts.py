@@ -59,7 +59,7 @@ class RunParts:
         self.progress = progress = Progress()
         narrow = DTYPES.get(settings.precision or "")
         self.sharded = sharded = ShardedModels(
-            topology, settings.shard_parameters, registry.parameters, narrow
+            topology, settings.shard_parameters, registry.parameters, narrow, settings.offload
         )
         self.sequences = SequenceParallel(topology, sharded.requests)
         loss_scale = LossScale() if settings.precision == "fp16" else None
@@ -164,6 +164,10 @@ class RunParts:
             not_finite,
             throughput,
             rescue,
+            self.preparer,
+            self.metrics,
+            tracker,
+            state,
             self._adapt,
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from abreast import _torch
-from abreast._util import empty_parameters
+from abreast._util import empty_parameters, shards
 from abreast._util.nested import tensors_in
 from abreast._util.progress import Progress
 from abreast.comm import Call, Op
@@ -30,7 +30,7 @@ from abreast.parallel.sequence.sequence_parallel import SequenceParallel
 from abreast.run.registry import Registry
 from abreast.run.settings import Settings
 from abreast.step.controller import StepController
-from abreast.weights import transformers_files
+from abreast.weights import initialising, transformers_files
 
 _WRAPPERS = (DataParallel, torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -111,11 +111,29 @@ class Preparer:
         self.prepared_loaders.append(Loader(original, position, self.listener))
         return self.prepared_loaders[-1]
 
+    def prepare_untrained(self, model: torch.nn.Module, is_frozen: bool) -> None:
+        """Lay out a model that is only evaluated, and that checkpoints leave out. It may be frozen."""
+        if any(map(shards.is_sharded, model.parameters())):
+            return
+        if is_frozen and self.sharded.is_active:
+            model.requires_grad_(False)
+        self._lay_out(model, splits_sequences=hasattr(model, "generate"))
+
     def _prepare_model(self, model: torch.nn.Module) -> None:
         controller, registry, sharded = self.controller, self.registry, self.sharded
+        self._lay_out(model, splits_sequences=True)
+        if sharded.is_active and not isinstance(controller.sync, ShardedSync):
+            controller.replace_sync(ShardedSync(controller, self.topology, registry.parameters, sharded))
+        controller.track(registry.add_model(model))
+        self.layers.add(model)
+
+    def _lay_out(self, model: torch.nn.Module, splits_sequences: bool) -> None:
+        """Give a model worker 0's values, and its place on the devices."""
+        sharded = self.sharded
         with self.workers.fail_together(Call(Op.PREPARE, "model")):
             sharded.check(model)  # again, since an earlier model of this call may share its parameters
-        self.sequences.adapt(model)
+        if splits_sequences:
+            self.sequences.adapt(model)
         empty = [name for name, parameter in model.named_parameters() if parameter.is_meta]
         if not sharded.is_active and not was_fully_sharded(model):
             self._move(model)
@@ -125,10 +143,8 @@ class Preparer:
         for name in empty:
             empty_parameters.mark(model.get_parameter(name))
         empty_parameters.refuse_forward_until_loaded(model)
-        if sharded.is_active and not isinstance(controller.sync, ShardedSync):
-            controller.replace_sync(ShardedSync(controller, self.topology, registry.parameters, sharded))
-        controller.track(registry.add_model(model))
-        self.layers.add(model)
+        if empty:
+            initialising.allow_init_weights(model)
 
     def _move(self, model: torch.nn.Module) -> None:
         device = self.workers.device
@@ -139,7 +155,7 @@ class Preparer:
             model.to(device)
             return
         for tensor in (*model.parameters(), *model.buffers()):  # `to` would give sharded ones new data
-            if tensor.device != device:
+            if tensor.device != device and not shards.is_sharded(tensor):
                 empty_parameters.move(tensor, device)
 
     def _prepare_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

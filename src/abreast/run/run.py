@@ -65,6 +65,7 @@ class Run:
         shard_optimizer: each worker keeps and updates only its part of the optimizer's state.
         shard_parameters: each worker holds only its part of the weights, gradients and optimizer state. A
             number shards within groups of that size, and replicates across them.
+        offload: with `shard_parameters`, those parts stay on the host, where the optimizer steps them.
         tensor_parallel: groups of this many workers get the same samples, and split each layer.
         sequence_parallel: groups of this many workers share each sequence.
         sync_batch_norm: BatchNorm takes its statistics over the global batch.
@@ -85,6 +86,7 @@ class Run:
         compression: str | Compressor | None = None,
         shard_optimizer: bool = False,
         shard_parameters: bool | int = False,
+        offload: bool = False,
         tensor_parallel: int = 1,
         sequence_parallel: int = 1,
         sync_batch_norm: bool = True,
@@ -110,6 +112,7 @@ class Run:
             bitwise,
             shard_parameters,
             tensor_parallel,
+            offload,
         )
         self._settings = settings = supervisor.choose_settings(given)
 
@@ -400,9 +403,12 @@ class Run:
         self._parts.files.load_weights(model, source, revision)
 
     @_unwatched
-    def export(self, model: torch.nn.Module, folder: Location) -> None:
-        """Write whole weights as safetensors, as `from_pretrained` reads them. Every worker must call it."""
-        self._parts.files.export(model, folder)
+    def export(self, model: torch.nn.Module, folder: Location, *, merge: bool = False) -> None:
+        """Write whole weights as safetensors, as `from_pretrained` reads them. Every worker must call it.
+
+        Of a PEFT model it writes the adapters or, with `merge`, the base with its LoRA adapters merged in.
+        """
+        self._parts.files.export(model, folder, merge)
 
     def print(self, *values: Any, **options: Any) -> None:
         """Print on worker 0, without breaking a progress bar."""

@@ -75,9 +75,10 @@ class RunFiles:
         load.load_weights(self._workers, model, source, revision)
         self._adopt_new_weights()
 
-    def export(self, model: torch.nn.Module, folder: Location) -> None:
+    def export(self, model: torch.nn.Module, folder: Location, merge: bool) -> None:
+        check_choice("merge", merge, (False, True))
         self._checkpointer.finish_writing()
-        export_model.export(self._workers, model, find_folder(folder))
+        export_model.export(self._workers, model, find_folder(folder), merge)
 
     def save_on_failure(self, folder: Location) -> None:
         self._checkpointer.lineage.share(self._workers)

@@ -18,6 +18,7 @@ class Settings:
     bitwise: bool
     shard_parameters: bool | int
     tensor_parallel: int
+    offload: bool = False
 
     def __post_init__(self) -> None:
         if self.seed is not None:
@@ -42,6 +43,11 @@ class Settings:
         check_count("tensor_parallel", self.tensor_parallel)
         if self.tensor_parallel > 1 and self.sequence_parallel > 1:
             raise ValueError("tensor_parallel does not go with sequence_parallel; leave one of them out")
+        check_choice("offload", self.offload, (False, True))
+        if self.offload and not self.shard_parameters:
+            raise ValueError(
+                "offload=True keeps sharded parameters on the host; pass shard_parameters=True too"
+            )
         if self.shard_parameters:
             self.check_goes_with("shard_parameters")
         if self.tensor_parallel > 1:

@@ -94,6 +94,7 @@ class StepController:
         self._replicas = replicas
         self._loss_scale = loss_scale
         self._observers = observers
+        self._metrics = metrics
         self._closures = ClosureLosses(metrics)
         self._unprepared = UnpreparedParameters(registry.parameters)
         self._phase_outside_windows = Phase.IDLE  # what remains if the open windows are discarded
@@ -160,7 +161,8 @@ class StepController:
         # Autograd computes root_gradient · ∇loss, and the strategy multiplies that by the plan's factor, to
         # get weight · ∇loss. With 3 samples and no loss scale, the two are 1 and 3.
         counted = weighing.weight if weighing.factor is None else weighing.factor
-        relays = is_known_to_be(counted, 0) and not known.origin.is_filler and self._layers.relays_gradients
+        has_samples = not known.origin.is_filler or self._metrics.has_lent_samples  # as of a second loader
+        relays = is_known_to_be(counted, 0) and has_samples and self._layers.relays_gradients
         factor, root_gradient = weights.choose_factor(counted, sequence, relays)
         if self._loss_scale is not None and factor:
             factor, root_gradient = factor / self._loss_scale.value, root_gradient * self._loss_scale.value
@@ -316,6 +318,7 @@ class StepController:
         else:
             prepared.skip()
         self._phase_outside_windows = Phase.IDLE
+        self._metrics.has_lent_samples = False
         self._progress.steps += 1
         self._draws.end_step()
         self._updates.stepped_since_reduction.add(prepared)

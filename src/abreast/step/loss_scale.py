@@ -28,7 +28,9 @@ class LossScale:
         """Say whether gradients are finite. Call it as they arrive, before clipping can hide an overflow."""
         gradients = [shards.local(p.grad) for p in parameters if p.grad is not None]
         sums = [(g.coalesce().values() if g.is_sparse else g).sum(dtype=torch.float32) for g in gradients]
-        finite = holds_everywhere(not sums or bool(torch.stack(sums).sum().isfinite()))
+        finite = holds_everywhere(
+            not sums or bool(torch.stack([own.to(sums[0].device) for own in sums]).sum().isfinite())
+        )
         (self._overflowed.difference_update if finite else self._overflowed.update)(map(id, parameters))
         self._verdict = bool(self._verdict) or not finite
         return finite

@@ -1,6 +1,6 @@
 """Writing a model's whole weights, one tensor at a time, for use outside the run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -13,16 +13,22 @@ from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.unshard import assemble
 from abreast.errors import CheckpointError, warn
 from abreast.weights import peft_export, transformers_files
+from abreast.weights.peft_merge import MergedModel
 from abreast.weights.transformers_files import INDEX, WeightGroup, Weights
 
 
-def export(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath) -> None:
-    """Write a PEFT model's adapters into `root`, or all weights of any other model. Every worker calls it."""
+def export(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath, merge: bool) -> None:
+    """Write a model's weights into `root`, or without `merge` a PEFT model's adapters. All call it."""
     model = transformers_files.plain_module(model)
     with workers.fail_together(Call(Op.SAVE, "export")):
         check_loaded(model, "export")
+        merged = MergedModel(workers, model) if merge else None
+    if merged is not None:
+        _export_weights(workers, merged.base, merged.weights, merged.assemble, root)
+        return
     if not peft_export.has_adapters(model):
-        _export_weights(workers, model, root)
+        weights = model.state_dict(keep_vars=True)
+        _export_weights(workers, model, weights, lambda tensor: assemble(workers, tensor, 0), root)
         return
     replacements = peft_export.assemble_saved(workers, model)
     with (
@@ -38,13 +44,19 @@ def export(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath) -> None:
                 draft.commit()
 
 
-def _export_weights(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath) -> None:
+def _export_weights(
+    workers: WorkerGroup,
+    model: torch.nn.Module,
+    weights: Weights,
+    make_whole: Callable[[torch.Tensor], torch.Tensor],
+    root: AnyPath,
+) -> None:
     """Write `model.safetensors`, and for a transformers model its configuration too."""
     with workers.fail_together(Call(Op.SAVE, "laying out an export")):
-        groups = transformers_files.groups_for_file(model, _weights_of(model))
+        groups = transformers_files.groups_for_file(model, _checked(weights))
         groups.sort(key=lambda group: -max(t.dtype.itemsize for t in group.in_file.values()))  # for alignment
         file = TensorFile({name: t for group in groups for name, t in group.in_file.items()}, keep_order=True)
-    wholes = ({name: assemble(workers, t, 0) for name, t in group.in_model.items()} for group in groups)
+    wholes = ({name: make_whole(t) for name, t in group.in_model.items()} for group in groups)
     with (
         shared_draft(workers, root, "an export", of_folder=True) as (draft, in_draft),
         workers.fail_together(Call(Op.SAVE, "writing an export"), patient=True),
@@ -63,8 +75,7 @@ def _export_weights(workers: WorkerGroup, model: torch.nn.Module, root: AnyPath)
         warn(f"{root} also has older weights, which some tools prefer; delete {INDEX} and the files it names")
 
 
-def _weights_of(model: torch.nn.Module) -> Weights:
-    state = model.state_dict(keep_vars=True)
+def _checked(state: Weights) -> Weights:
     for key, value in state.items():
         if not isinstance(value, torch.Tensor) or value.is_sparse or value.is_meta:
             raise CheckpointError(

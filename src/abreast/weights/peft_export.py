@@ -68,7 +68,7 @@ def copy_model_card(folder: AnyPath, draft: Path) -> None:
 
 
 def write(model: "PeftModel", replacements: Replacements, folder: Path) -> None:
-    with _as_plain_model(model, replacements):
+    with as_plain_model(model, replacements):
         model.save_pretrained(str(folder))
 
 
@@ -76,7 +76,7 @@ def _find_used_tensors(model: "PeftModel", replacements: Replacements) -> set[in
     """Rehearse PEFT's save, and return the ids of the tensors that it saves or computes from."""
     from peft import get_peft_model_state_dict
 
-    with _as_plain_model(model, replacements), warnings.catch_warnings():
+    with as_plain_model(model, replacements), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `save_pretrained` will give the same ones
         state = model.state_dict(keep_vars=True)
         with _OperandRecorder() as operands:
@@ -104,7 +104,7 @@ class _OperandRecorder(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _as_plain_model(model: torch.nn.Module, replacements: Replacements) -> Iterator[None]:
+def as_plain_model(model: torch.nn.Module, replacements: Replacements) -> Iterator[None]:
     """Strip compilation and sharding from a model inside the block. See Note [What PEFT sees]."""
     with contextlib.ExitStack() as undo, torch.no_grad():
         device = next(model.parameters()).device

@@ -1,5 +1,6 @@
 """Loading base weights into a PEFT model with LoRA adapters, from files that know nothing of those."""
 
+import re
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -50,7 +51,7 @@ def base_for(model: torch.nn.Module, stored_names: Collection[str]) -> torch.nn.
 
 def name_in_base(key: str) -> str | None:
     """Return the key that a PEFT model's tensor has in the base model, or None if it is an adapter's."""
-    return None if ".lora_" in key else key.replace(_WRAPPED, ".")
+    return None if ".lora_" in key else re.sub(r"(\.base_layer)+\.", ".", key)
 
 
 def initialise_adapters(workers: WorkerGroup, model: Any) -> None:

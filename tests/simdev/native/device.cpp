@@ -48,10 +48,13 @@ Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides, optional<at
 
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
   if (target.numel() == 0) return target;
+  bool was_under_way = source.is_cpu() && deliver_to(source.storage());
+  if (target.is_cpu()) deliver_to(target.storage());
   if (!is_skipped(target)) {
     c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     (target.is_cpu() ? target : relabel(target)).copy_(source.is_cpu() ? source : relabel(source));
   }
+  if (was_under_way) hold_back(source.storage());
   c10::Device device = target.is_cpu() ? source.device() : target.device();
   TracedKernel traced;
   traced.uses(source, false);

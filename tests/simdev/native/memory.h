@@ -114,6 +114,16 @@ inline void hold_back(const c10::Storage& target) {
   memset(target.mutable_data(), 0xFF, target.nbytes());
 }
 
+// A later copy on the device is ordered behind the one that fills this storage. Returns whether there was one.
+inline bool deliver_to(const c10::Storage& storage) {
+  std::lock_guard locked(mutex);
+  return std::erase_if(copies_under_way, [&](auto& copy) {
+    bool is_it = copy.first.is_alias_of(storage);
+    if (is_it) memcpy(storage.mutable_data(), copy.second.data(), copy.second.size());
+    return is_it;
+  });
+}
+
 inline void deliver_copies() {
   std::unique_lock locked(mutex);
   auto arrived = std::exchange(copies_under_way, {});

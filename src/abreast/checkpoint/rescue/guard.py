@@ -28,6 +28,11 @@ _SETTLE_SECONDS = 1.0  # for the members of a team to finish a step that all of 
 _PATIENCE_SECONDS = 10.0  # for the loop to end an update
 _HEAD_START_SECONDS = 2.0  # of the others, before a worker whose own update was cut short
 
+_NOT_REPEATED = (
+    ". The failure came behind that update's step, and what the loop does there only now and then, such as "
+    "an evaluation, is not made up for"
+)
+
 
 class Rescuable(Recorded, Protocol):
     """What `save_on_failure` saves."""
@@ -118,7 +123,8 @@ class Guard:
             with _beside_the_loop(self._workers.device, record):
                 path = self._contents.write(record, self.root, peers)
             if path is not None and self._workers.rank % self._team_size == 0:
-                say(f"worker {self._workers.rank} has saved update {record.step} as {path}")
+                caveat = _NOT_REPEATED if record.is_early else ""
+                say(f"worker {self._workers.rank} has saved update {record.step} as {path}{caveat}")
 
         election.write_if_chosen(self._workers, self._team_size, record.step, write)
 

@@ -7,10 +7,11 @@ step. So from that step until its update ends, there is no record.
 
 A worker that waits for another in that gap may never get to its end. It therefore makes a record before its
 first collective there, which counts if all has changed by then that changes in every update. Some loops go
-on to change more, as a GAN's does with its second step, or change weights outside a step. Once that has been
-seen, records copy the large tensors too.
+on to do more: a GAN's steps again, and others evaluate every so many updates. Once that has been seen, the
+record before such an update copies the large tensors too, and so lasts through it.
 """
 
+import math
 import threading
 import time
 from collections import Counter
@@ -60,6 +61,7 @@ class Record:
     ) -> None:
         self.step = step
         self.is_copy = staging is not None
+        self.is_early = False  # whether the loop had not come to the end of the update
         states = (own for optimizer in source.optimizers() for own in optimizer.state.values())
         values = (value for own in states if isinstance(own, dict) for value in own.values())
         self._stepped = {id(own): own for own in values if torch.is_tensor(own) and not own.is_sparse}
@@ -115,6 +117,29 @@ class Record:
         return [as_bytes(own)[:64] for own in locals_ if type(own) is torch.Tensor and own.is_contiguous()]
 
 
+class _Rhythm:
+    """The updates in which a loop is expected to do something, judging by those in which it has."""
+
+    def __init__(self) -> None:
+        self._first: int | None = None
+        self._period = 0  # until there has been a second
+
+    @property
+    def is_always(self) -> bool:
+        return self._period == 1
+
+    def note(self, update: int) -> None:
+        self._first = update if self._first is None else self._first
+        self._period = math.gcd(self._period, update - self._first)
+
+    def expects(self, update: int) -> bool:
+        if self._first is None:
+            return False
+        if self._period:
+            return (update - self._first) % self._period == 0
+        return update == self._first + 1 or update % max(self._first, 1) == 0
+
+
 class Records(Observer):
     """Follows the loop's steps, and keeps the latest record. Another thread may `take` that."""
 
@@ -126,7 +151,10 @@ class Records(Observer):
         self._lock = threading.Lock()
         self._record: Record | None = None
         self._is_taken = False
-        self._staging: StagingBuffer | None = None  # once records are copies
+        self._staging = StagingBuffer()
+        self._rhythm = _Rhythm()  # of the updates that need a copy from before them
+        self._update = 0  # the number of the latest that has begun
+        self._has_told = False
         self._steps = Counter[str]()
         self._is_stepping = False
         self._early: tuple[Record, Signs] | None = None  # made before this update's first collective
@@ -140,9 +168,10 @@ class Records(Observer):
                 self._workers.watch.check()
             if self._record is not None and not self._record.is_copy:
                 if not (self.is_inside_update or self._record.is_intact()):
-                    self._copy_from_now_on("the loop changes weights or large state between two updates")
+                    self._copy_always("the loop changes weights or large state between two updates")
                 self._record = None
         self._signs = self._signs or self._read_signs()
+        self._update = self._update if self.is_inside_update else self._read_step() + 1
         self.is_inside_update = self._is_stepping = True
         self._workers.watch.before_call = self._before_collective
 
@@ -150,8 +179,12 @@ class Records(Observer):
         self._is_stepping = False
         self._steps[f"the weights of its {type(optimizer).__name__}"] += 1
 
-    def end_update(self) -> None:
-        """Record the state, if there has been a step since the last time."""
+    def on_forward(self, inputs: object) -> None:
+        if self.is_inside_update and not (self._is_stepping or torch.is_grad_enabled()):
+            self._copy_before_such("evaluates")
+
+    def end_update(self, needs_copy: bool = False) -> None:
+        """Record the state, if there has been a step since the last time. A copy lasts through the next."""
         if not self.is_inside_update or not self._source.is_between_steps:
             return
         has_waited, self._workers.watch.before_call = self._workers.watch.before_call is None, None
@@ -161,12 +194,12 @@ class Records(Observer):
         if self._early is not None:
             (early, early_signs), self._early = self._early, None
             if late := _changed(early_signs, signs) or (set() if early.is_intact() else {"weights"}):
-                self._copy_from_now_on(f"the loop changes {min(late)} after a collective that follows a step")
+                self._copy_before_such(f"changes {min(late)} after a collective")
         changed = _changed(self._signs or {}, signs)
         self._always_changed = changed if self._always_changed is None else changed & self._always_changed
         with self._lock:
             if not self._is_taken:
-                self._record = self._make_record()
+                self._record = self._make_record(needs_copy or self._rhythm.expects(self._read_step() + 1))
         self._signs, self.is_inside_update = signs, False
 
     def record_unfinished(self) -> bool:
@@ -174,7 +207,7 @@ class Records(Observer):
         if self._record is not None or not (self.is_inside_update and self._seems_whole(self._read_signs())):
             return False
         self._workers.watch.before_call = None
-        self._record = self._make_record()
+        self._record = self._make_early_record()
         return True
 
     def forget(self) -> None:
@@ -192,26 +225,42 @@ class Records(Observer):
     def _before_collective(self) -> None:
         self._workers.watch.before_call = None
         if self._is_stepping or not self._source.is_between_steps:
-            self._copy_from_now_on("the loop trains on after a step, within the same update")
-        elif self._staging is None:
-            self._early = record, signs = self._make_record(), self._read_signs()
-            self._record = record if self._seems_whole(signs) else None
+            self._copy_always("the loop trains on after a step, within the same update")
+        elif not self._rhythm.is_always:
+            self._early = record, signs = self._make_early_record(), self._read_signs()
+            self._record = self._record or (record if self._seems_whole(signs) else None)
 
     def _seems_whole(self, signs: Signs) -> bool:
         if self._always_changed is None or self._is_stepping or not self._source.is_between_steps:
             return False
         return self._always_changed <= _changed(self._signs or {}, signs)
 
-    def _make_record(self) -> Record:
-        return Record(self._source, self._read_step(), self._staging, self._workers.device)
+    def _make_record(self, is_copy: bool) -> Record:
+        return Record(
+            self._source, self._read_step(), self._staging if is_copy else None, self._workers.device
+        )
+
+    def _make_early_record(self) -> Record:
+        record = self._make_record(is_copy=False)
+        record.is_early = True
+        return record
 
     def _read_signs(self) -> Signs:
         return self._source.signs() | self._steps
 
-    def _copy_from_now_on(self, reason: str) -> None:
-        if self._staging is None and self._workers.rank == 0:
-            say(f"save_on_failure copies the whole state to the host in each update, since {reason}")
-        self._staging = self._staging or StagingBuffer()
+    def _copy_always(self, reason: str) -> None:
+        self._rhythm.note(self._update)
+        self._rhythm.note(self._update + 1)
+        self._tell(f"in each update, since {reason}")
+
+    def _copy_before_such(self, action: str) -> None:
+        self._rhythm.note(self._update)
+        self._tell(f"before each update in which the loop {action}, behind its step")
+
+    def _tell(self, when: str) -> None:
+        if not self._has_told and self._workers.rank == 0:
+            say(f"save_on_failure copies the whole state to the host {when}")
+        self._has_told = True
 
     def _wait_for_device(self) -> None:
         """Let queued collectives end. A step behind one that never does would spoil or hide the weights."""

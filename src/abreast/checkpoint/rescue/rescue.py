@@ -58,14 +58,18 @@ class Rescue:
         self._observers += [records, *([self.follow_loop(records)] if self.follow_loop else [])]
         self._guard = Guard(workers, self.contents, records, root)
 
+    @property
+    def is_armed(self) -> bool:
+        return self._guard is not None
+
     def check_again(self) -> None:
         """Raise if what the script has just prepared does not go with saving after a failure."""
         if self._guard is not None:
             self._guard.check_again()
 
-    def end_update(self) -> None:
+    def end_update(self, needs_copy: bool) -> None:
         if self._records is not None:
-            self._records.end_update()
+            self._records.end_update(needs_copy)
 
     def forget(self) -> None:
         if self._records is not None:

@@ -76,6 +76,7 @@ class RunContents:
         self._workers, self._settings, self._registry = workers, settings, registry
         self._controller, self._loaders, self._state, self._lineage = controller, loaders, state, lineage
         self._team_size = 1
+        self._was_tried = False
 
     @property
     def is_between_steps(self) -> bool:
@@ -96,7 +97,11 @@ class RunContents:
         return [prepared.optimizer for prepared in self._registry.optimizers]
 
     def collect_alone(self) -> object:
-        return self._state.collect_alone(), self._state.trained_weights()
+        models, rest = self._state.collect_alone()
+        if not self._was_tried:  # what cannot be saved raises now, and not at the failure
+            self._state.as_one_worker(rest)
+            self._was_tried = True
+        return (models, rest), self._state.trained_weights()
 
     def signs(self) -> Signs:
         registry = self._registry

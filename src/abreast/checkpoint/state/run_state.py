@@ -131,10 +131,16 @@ class RunState:
         models.check(self._workers, registry.models, saved, list(range(len(registry.models))))
         with explained():
             check_tensors(self._bare_parameters(), saved["parameters"])
-            for prepared, old in zip(registry.optimizers, saved["optimizers"], strict=True):
-                optimizers.check(prepared, registry.parameters, old)
             for scheduler, old in zip(registry.schedulers, saved["schedulers"], strict=True):
                 check_equal("the scheduler", old["class"], type(scheduler).__name__)
+        self.check_progress(saved)
+
+    def check_progress(self, saved: State) -> None:
+        """Check all but the weights and the schedulers. The optimizers may have been left out."""
+        registry = self._registry
+        with explained():
+            for prepared, old in zip(registry.optimizers, saved["optimizers"], strict=False):
+                optimizers.check(prepared, registry.parameters, old)
             states = registered.states_for(registry.registered, saved, self._topology)
             check_equal("the list of registered objects", sorted(states), sorted(registry.registered))
             for name, item in registry.registered.items():
@@ -149,17 +155,22 @@ class RunState:
         return {**everyone[0], "places": places}
 
     def restore(self, saved: State) -> None:
-        registry, controller = self._registry, self._controller
-        self._restore_registered(saved)  # a user's own load_state_dict is the likeliest to raise
+        registry = self._registry
+        self.restore_registered(saved)  # a user's own load_state_dict is the likeliest to raise
         for model, state in zip(registry.models, saved["models"], strict=True):
             models.restore(model, state)
         for name, parameter in self._bare_parameters().items():
             fill(parameter, saved["parameters"][name])
             empty_parameters.mark_loaded([parameter])
         self._restore_gradients(saved)
-        for prepared, state in zip(registry.optimizers, saved["optimizers"], strict=True):
+        self.restore_progress(saved)
+
+    def restore_progress(self, saved: State) -> None:
+        """Restore all but the weights, after `restore_registered`, as far as it was saved."""
+        registry, controller = self._registry, self._controller
+        for prepared, state in zip(registry.optimizers, saved["optimizers"], strict=False):
             optimizers.restore(prepared, registry.parameters, state)
-        for scheduler, state in zip(registry.schedulers, saved["schedulers"], strict=True):
+        for scheduler, state in zip(registry.schedulers, saved["schedulers"], strict=False):
             scheduler.load_state_dict(copied(state["state"]))
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load_state_dict(saved["loss_scale"])
@@ -169,7 +180,7 @@ class RunState:
             self._tracker.watch.lessons.load_state_dict(saved["studies"])
         loaders.restore(self._loaders, saved, self._topology, self._pairing(saved))
 
-    def _restore_registered(self, saved: State) -> None:
+    def restore_registered(self, saved: State) -> None:
         objects, parameters = self._registry.registered, self._registry.parameters.by_name()
         asks = self.is_sharded  # otherwise an object need have no state before it is loaded
         with explained():

@@ -48,6 +48,8 @@ def guard_methods(model: torch.nn.Module) -> None:
             guards |= {"__deepcopy__": _refuse_copy, "__reduce_ex__": _refuse_pickle}
         if transformers is not None and isinstance(module, transformers.PreTrainedModel):
             guards |= {"save_pretrained": _save_pretrained, "resize_token_embeddings": _resize_embeddings}
+        if hasattr(type(module), "merge_and_unload"):
+            guards["merge_and_unload"] = _refuse_merge
         for name, guard in guards.items():
             vars(module).setdefault(name, _Guard(guard, module))
 
@@ -77,6 +79,13 @@ def _refuse_copy(module: torch.nn.Module, memo: object) -> NoReturn:
 
 def _refuse_pickle(module: torch.nn.Module, protocol: int) -> NoReturn:
     raise AbreastError(_saves_one_shard(f"pickling a {type(module).__name__}"))
+
+
+def _refuse_merge(module: torch.nn.Module, *args: object, **options: object) -> NoReturn:
+    raise AbreastError(
+        "merge_and_unload would merge only one worker's part of the sharded weights; have all workers call "
+        "run.export(model, folder, merge=True), where a Trainer's run is trainer.run"
+    )
 
 
 def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:

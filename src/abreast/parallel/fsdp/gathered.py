@@ -37,7 +37,8 @@ def gathered(workers: WorkerGroup, model: torch.nn.Module) -> Iterator[None]:
             if before.get(name) != after.get(name):
                 raise AbreastError(
                     f"inside run.gathered, {name} was added, removed, tied or given another shape or type, "
-                    "which cannot be kept; do that before prepare, or to a deepcopy"
+                    "which cannot be kept; do that before prepare, or to a deepcopy. To merge LoRA adapters, "
+                    "use run.export(model, folder, merge=True)"
                 )
     state = model.state_dict(keep_vars=True).values()
     others = [
@@ -45,7 +46,7 @@ def gathered(workers: WorkerGroup, model: torch.nn.Module) -> Iterator[None]:
     ]
     broadcast_tensors(workers, others, 0)
     for parameter, whole in edited.items():
-        values = whole.detach().to(parameter.device, parameter.dtype)
+        values = whole.detach().to(workers.device, parameter.dtype)
         broadcast_tensors(workers, [values], 0)
         shards.local(parameter).data.copy_(values[shards.own_box(parameter)])
         parameter.requires_grad_(whole.requires_grad)

@@ -64,7 +64,9 @@ class _Reporting:
 
 
 class GatheredWeight(_Reporting, torch.nn.Parameter):
-    pass
+    def set_(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        """Spare the version if a weight is set to itself, as when a parametrization comes or goes."""
+        return self if args and args[0] is self else super().set_(*args, **options)
 
 
 class NarrowWeight(GatheredWeight):

@@ -127,6 +127,19 @@ def _accumulate(
     for (index, member), start in zip(members.items(), itertools.accumulate(sizes, initial=0), strict=False):
         shape = shards.local(member.sharded).shape
         new[index] = total[start : start + shape.numel()].view(shape)
+    if shards.local(member.sharded).device != total.device:
+        _accumulate_on_host(sums, new)
+        return
     if again := [index for index in new if index in sums]:
         _torch.foreach_add_([sums[index] for index in again], [new.pop(index) for index in again])
     sums.update(new)
+
+
+def _accumulate_on_host(sums: GradientsByIndex, new: GradientsByIndex) -> None:
+    """Add to sums in pinned memory, by way of the device. The host must not wait for a queued collective."""
+    for index, shard in new.items():
+        if index in sums:
+            shard += sums[index].to(shard.device, non_blocking=True)
+        else:
+            sums[index] = torch.empty_like(shard, device="cpu", pin_memory=True)
+        sums[index].copy_(shard, non_blocking=True)

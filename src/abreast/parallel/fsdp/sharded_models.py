@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from abreast import _torch
 from abreast._util import shards
@@ -39,6 +40,7 @@ class ShardedModels:
         shard_parameters: bool | int,
         parameters: ParameterTable,
         autocast_dtype: torch.dtype | None,
+        offload: bool,
     ) -> None:
         self.requests = Requests(topology.workers)
         self.workspace = Workspace()
@@ -49,6 +51,7 @@ class ShardedModels:
         self._tensor_size = topology.tensor_axis.size
         self._parameters = parameters
         self._num_shards = _count_shards(topology, shard_parameters)
+        self.offloads = offload and self._workers.device.type != "cpu"  # or else all is on the host anyway
         self._routes: dict[torch.Tensor, GradientRoute] = {}
         self._units: list[Unit] = []
         self._num_gathered = 0
@@ -59,7 +62,7 @@ class ShardedModels:
 
     @property
     def _shards_models(self) -> bool:
-        return self._num_shards > 1 or self._tensor_size > 1
+        return self._num_shards > 1 or self._tensor_size > 1 or self.offloads
 
     def route_of(self, parameter: torch.Tensor) -> GradientRoute:
         return self._routes.get(parameter) or route_of(self._topology, parameter)
@@ -109,6 +112,8 @@ class ShardedModels:
         if self.is_active:
             announce(call)
             self.reshard()
+        if self.offloads:  # the host is about to change shards that the device may still be fetching
+            torch.accelerator.synchronize(self._workers.device)
         self._check_views()
 
     def finish_serving(self) -> None:
@@ -154,6 +159,8 @@ class ShardedModels:
 
     def _check_may_shard(self, model: torch.nn.Module) -> None:
         self._plan_of(model)
+        if not dist.is_initialized():
+            raise ValueError("offload=True needs a process group; start the script with abreast launch -n 1")
         for name, parameter in model.named_parameters():
             if parameter in self._parameters:
                 raise ValueError(
@@ -192,12 +199,14 @@ class ShardedModels:
 
         topology, tensor_size = self._topology, self._tensor_size
         num_replicas = self._workers.size // (self._num_shards * tensor_size)
-        mesh = make_mesh(
-            topology, {"replicate": num_replicas, "shard": self._num_shards, "tensor": tensor_size}
-        )
+        sizes = {"replicate": num_replicas, "shard": self._num_shards, "tensor": tensor_size}
+        needed = {
+            name: size for name, size in sizes.items() if size > 1 or (name == "shard" and self.offloads)
+        }
+        mesh = make_mesh(topology, needed)
         sharded_tensor.refuse_pickling(mesh)
         plan = self._plan_of(model)
-        partial_grads = shard_model(model, mesh, plan, self._workers.device)
+        partial_grads = shard_model(model, mesh, plan, self._workers.device, self.offloads)
         self._take_over(model, partial_grads)
         outside_units = [parameter for parameter in model.parameters() if parameter not in self._routes]
         for parameter in outside_units:

@@ -2,7 +2,7 @@
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from abreast._torch import fsdp
@@ -13,10 +13,11 @@ from abreast.parallel.tensor.tp_plan import TensorParallelPlan
 
 
 def shard_model(
-    model: torch.nn.Module, mesh: DeviceMesh, plan: TensorParallelPlan, device: torch.device
+    model: torch.nn.Module, mesh: DeviceMesh, plan: TensorParallelPlan, device: torch.device, offloads: bool
 ) -> set[torch.Tensor]:
     """Shard a model in place. Returns the new parameters that replace the plan's `partial_grads`."""
     names = mesh.mesh_dim_names or ()
+    policy = CPUOffloadPolicy() if offloads else OffloadPolicy()
     slots = fsdp.parameters_by_slot(model)
     slots_of: dict[torch.Tensor, list[fsdp.Slot]] = {}
     for slot, parameter in slots.items():
@@ -41,7 +42,9 @@ def shard_model(
             taken = set(choose_units.shardable(unit, list(map(now, members))))
             data_mesh = mesh[tuple(name for name in names if name != "tensor")]
             others = {parameter for parameter in unit.parameters() if parameter not in taken}
-            fully_shard(unit, mesh=data_mesh, reshard_after_forward=True, ignored_params=others)
+            fully_shard(
+                unit, mesh=data_mesh, reshard_after_forward=True, ignored_params=others, offload_policy=policy
+            )
         for parameter in members:
             if shards.is_sharded(now(parameter)):
                 old_references.retire(parameter, now(parameter))

@@ -234,6 +234,8 @@ class ShardedSync(GradientSync):
             if (agreed.has_uneven_passes or len(all_bits) > 1) and weight > 0:
                 dense &= totals.reached_with_weight(self._group, window, None)
         dense |= agreed.dropped
+        if self._models.offloads:  # the sums are still on their way to the host
+            torch.accelerator.synchronize(self._group.device)
         self._compare_repeats(dense, window.sums)
         sums = self._sum_copies(sorted(dense), window.sums)
         for other in everyone:
@@ -248,8 +250,9 @@ class ShardedSync(GradientSync):
     def _write_means(self, sums: GradientsByIndex, scale: Scalar, set_aside: GradientsByIndex) -> None:
         by_repeats = collections.defaultdict(list)
         for index, total in sums.items():
-            by_repeats[self._routes[index].num_repeats].append(total)
-        for num_repeats, alike in by_repeats.items():
+            by_repeats[self._routes[index].num_repeats, total.device].append(total)
+        scale = float(scale) if self._models.offloads else scale
+        for (num_repeats, _), alike in by_repeats.items():
             _torch.foreach_mul_(alike, scale if num_repeats == 1 else scale / num_repeats)
         with _torch.without_subclasses():
             for index, mean in sums.items():
@@ -279,7 +282,7 @@ class ShardedSync(GradientSync):
         return result
 
     def _all_reduce(self, tensors: list[torch.Tensor], axes: tuple[Axis, ...]) -> None:
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        flat = torch.cat([tensor.reshape(-1).to(self._group.device) for tensor in tensors])
         for axis in axes:
             self._topology.along(axis).transport.all_reduce(flat)()
         pieces = flat.split([tensor.numel() for tensor in tensors])

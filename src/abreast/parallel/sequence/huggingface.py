@@ -53,6 +53,11 @@ def adapt(root: torch.nn.Module, undo: contextlib.ExitStack) -> None:
             undo.enter_context(model.register_forward_pre_hook(_skip_local_mask, with_kwargs=True))
 
 
+def adapted_bases(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """List the bases, without their heads, of the models in `root` whose attention is ours."""
+    return [model.base_model for model in root.modules() if model in _ADAPTED]  # type: ignore[misc]
+
+
 def _restore_attention(model: transformers.PreTrainedModel, owner: object) -> None:
     """Give a model its own attention back, unless a newer run has taken it over."""
     if model in _ADAPTED and _ADAPTED[model][1] is owner:

@@ -1,0 +1,5 @@
+"""Abreast for Lightning's Trainer: `Trainer(strategy=AbreastStrategy())`."""
+
+from abreast.lightning.strategy import AbreastStrategy
+
+__all__ = ["AbreastStrategy"]

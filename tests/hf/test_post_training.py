@@ -1,0 +1,251 @@
+"""Sharded references, models by name, merged adapters, long sequences, and steps of the script's own."""
+
+import copy
+import functools
+from unittest import mock
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+
+import abreast
+from abreast._util import shards
+from tests.oracles.layouts import causal_model, whole
+from tests.oracles.plain import assert_close
+from tests.oracles.trainers import (
+    assert_continued,
+    assert_same,
+    bert,
+    build,
+    causal,
+    dpo,
+    in_one_process,
+    lora,
+    outcome,
+    saved_model,
+    sft,
+    train,
+)
+from tests.support.pool import call, on
+
+slow = pytest.mark.slow
+SHARDED = {"run_options": {"shard_parameters": True}}
+
+
+def check_is_stock(size, script, folder, given, tolerance=1e-6, **options):
+    expected = in_one_process(train, script, folder, ours=False, **options)
+    assert_same(
+        call(size, functools.partial(train, given=given, **options), script, folder), expected, tolerance
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sync_ref_model": True, "ref_model_sync_steps": 2},
+        pytest.param({"precompute_ref_log_probs": True}, marks=slow),
+    ],
+    ids=["following", "precomputed"],
+)
+def test_a_reference_is_sharded_with_the_policy(settings, tmp_path):
+    def is_sharded():
+        return all(map(shards.is_sharded, build(dpo, tmp_path, given=SHARDED).ref_model.parameters()))
+
+    def on_disk():
+        base, arguments, options = dpo()
+        return (
+            base,
+            arguments,
+            options
+            | dict.fromkeys(["train_dataset", "eval_dataset"], datasets.load_from_disk(tmp_path / "data")),
+        )
+
+    dpo()[2]["train_dataset"].save_to_disk(tmp_path / "data")  # where TRL caches what it has precomputed
+    assert all(call(3, is_sharded))
+    check_is_stock(3, on_disk, tmp_path, SHARDED, **settings)
+
+
+@pytest.mark.parametrize("script", [lora, pytest.param(sft, marks=slow), pytest.param(dpo, marks=slow)])
+def test_a_model_that_is_given_by_name_is_never_loaded_whole(script, tmp_path):
+    def by_name():
+        base, arguments, options = script()
+        options.pop("ref_model", None)
+        return base, arguments, options | {"model": source}
+
+    def job():
+        with mock.patch.object(transformers.LlamaForCausalLM, "from_pretrained", None):
+            return train(by_name, tmp_path, given=SHARDED, **settings)
+
+    source, settings = (
+        in_one_process(saved_model, tmp_path / "source"),
+        {"model_init_kwargs": {"dtype": torch.float64}},
+    )
+    assert_same(call(3, job), in_one_process(train, by_name, tmp_path, ours=False, **settings), 1e-6)
+
+
+@slow
+def test_an_empty_model_is_filled_once_the_trainer_has_it(tmp_path):
+    def job():
+        with abreast.empty_parameters():
+            model = causal_model("llama")
+        trainer = build(causal, tmp_path, given=SHARDED | {"model": model})
+        trainer.run.load_weights(model, source)
+        trainer.train()
+        return outcome(trainer)
+
+    source = in_one_process(saved_model, tmp_path / "source")
+    assert_same(call(2, job), in_one_process(train, causal, tmp_path, ours=False), 1e-6)
+
+
+def experts():
+    base, arguments, options = sft()
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    return base, arguments, options | {"model": causal_model("mixtral"), "peft_config": config}
+
+
+@slow
+def test_lora_on_the_parameters_of_sharded_experts(tmp_path):
+    check_is_stock(3, experts, tmp_path, SHARDED)
+
+
+@on(1, 3)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}),
+        ("qwen3", {"target_modules": ["embed_tokens", "q_proj"], "use_dora": True}),
+        ("gpt2", {"fan_in_fan_out": True, "bias": "all"}),
+        ("mixtral", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+    ids=["a new head", "tied", "biases", "experts"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_adapters_are_merged_as_they_are_exported(family, options, tmp_path):
+    model = peft.get_peft_model(causal_model(family), peft.LoraConfig(r=2, **options))
+    for parameter in filter(lambda own: own.requires_grad, model.parameters()):
+        parameter.data.normal_()
+    before, expected = whole(model), copy.deepcopy(model).merge_and_unload()
+    with abreast.Run(shard_parameters=True) as run:
+        run.export(run.prepare(model), tmp_path, merge=True)
+        assert_close(whole(model), before, 0)
+        if run.world_size > 1:
+            with pytest.raises(abreast.AbreastError, match="merge=True"):
+                model.merge_and_unload()
+    assert_close(whole(type(expected).from_pretrained(tmp_path)), whole(expected))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "mixtral"])
+def test_init_weights_gives_the_same_on_any_layout(family):
+    def initialised(options):
+        with abreast.Run(**options) as run:
+            with abreast.empty_parameters():
+                model = causal_model(family, pad_token_id=9)
+            run.prepare(model).init_weights()
+            run.backward(model(ids := torch.arange(6, device=run.device)[None], labels=ids).loss)
+            return whole(model)
+
+    (expected,) = call(1, initialised, {})
+    assert all(own.isfinite().all() for own in expected.values())
+    assert_close(call(3, initialised, SHARDED["run_options"])[0], expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("script", "size", "options", "settings"),
+    [
+        (causal, 3, {"sequence_parallel": 3}, {"label_smoothing_factor": 0.1}),
+        pytest.param(
+            sft, 4, {"sequence_parallel": 2}, {"padding_free": True, "max_length": None}, marks=slow
+        ),
+        pytest.param(lora, 2, {"sequence_parallel": 2, "shard_optimizer": True}, {}, marks=slow),
+        pytest.param(dpo, 4, {"sequence_parallel": 2, "shard_parameters": True}, {}, marks=slow),
+    ],
+)
+def test_sequences_are_split(script, size, options, settings, tmp_path):
+    def longest_input():
+        trainer, lengths = (
+            build(script, tmp_path, given={"run_options": options}, **settings, max_steps=1),
+            [],
+        )
+        layer = next(own for name, own in trainer.model.named_modules() if name.endswith("mlp"))
+        layer.register_forward_pre_hook(lambda own, inputs: lengths.append(inputs[0].shape[1] * own.training))
+        trainer.train()
+        trainer.run.close()
+        return max(lengths)
+
+    assert script is not causal or max(call(size, longest_input)) == 3  # of 7
+    check_is_stock(size, script, tmp_path, {"run_options": options}, **settings)
+
+
+class Logging:
+    def compute_loss(self, model, inputs, **options):
+        result = super().compute_loss(model, inputs, **options)
+        if model.training:
+            self.log({"inside": result.item()})
+            self.latest = result.detach()
+            self.seen.append(inputs["labels"].tolist())
+        return result
+
+    def train(self, **options):
+        self.seen = []
+        super().train(**options)
+        self.state.log_history.append({"latest": self.latest.item(), "seen": self.seen})
+
+
+def test_what_a_step_logs_assigns_and_appends_is_as_in_one_process(tmp_path):
+    check_is_stock(3, bert, tmp_path, {}, subclass=Logging)
+
+
+def counting(self, model, inputs, **options):
+    self.calls = getattr(self, "calls", 0) + 1
+    return transformers.Trainer.compute_loss(self, model, inputs, **options)
+
+
+def summing(self, model, inputs, **options):
+    self.totals["calls"] += 1
+    return transformers.Trainer.compute_loss(self, model, inputs, **options)
+
+
+def reading(self, model, inputs, *args):
+    loss = transformers.Trainer.training_step(self, model, inputs, *args)
+    return loss + 0 * model.classifier.weight.grad.sum()
+
+
+def moving(self, model, inputs, **options):
+    model.centre.lerp_(inputs["labels"].mean(dtype=model.centre.dtype), 0.1)
+    return transformers.Trainer.compute_loss(self, model, inputs, **options)
+
+
+@on(2)
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"compute_loss": counting}, "self.calls from its earlier value"),
+        ({"compute_loss": summing}, "self.totals from its earlier value"),
+        ({"training_step": reading}, "reads .grad"),
+        ({"compute_loss": moving}, "its buffer .centre"),
+    ],
+    ids=["a counter", "a dict", "gradients", "a buffer"],
+)
+def test_what_builds_on_another_workers_micro_batch_is_refused(methods, message, tmp_path):
+    trainer = build(bert, tmp_path, subclass=type("Own", (), methods))
+    trainer.totals = {"calls": 0}
+    trainer.model.register_buffer("centre", torch.zeros(()))
+    with pytest.raises(abreast.AbreastError, match=message):
+        trainer.train()
+    assert trainer.state.global_step <= 1
+
+
+@slow
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_run_that_a_callback_has_stopped_resumes_as_the_stock_one(restores, tmp_path):
+    def job(folder, ours):
+        settings = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
+        settings |= {"metric_for_best_model": "loss", "restore_callback_states_from_checkpoint": restores}
+        for resume in (None, True):
+            given = {"callbacks": [transformers.EarlyStoppingCallback(2, 10.0)]}
+            result = train(bert, folder, resume, ours=ours, given=given, logging_steps=1, **settings)
+        return result
+
+    assert_continued(call(2, job, tmp_path / "ours", True), in_one_process(job, tmp_path / "stock", False))
