@@ -67,6 +67,7 @@ def run_stage(name, kind, config, source, data, args, settings=(), **options):
         save_steps=2,
         save_total_limit=1,
         bf16=torch.cuda.is_available(),
+        use_cpu=not torch.accelerator.is_available(),
         **dict(settings),
     )
     set_seed(arguments.seed)  # an adapter's first weights are drawn before the Trainer seeds torch

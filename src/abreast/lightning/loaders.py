@@ -52,3 +52,5 @@ class LightningLoader:
             if self._unused is not None:
                 self._unused.append(batch)
             yield batch
+        if running is self._pass:
+            self._unused = None

@@ -206,11 +206,21 @@ class AbreastStrategy(_Base):
 
     def on_train_start(self) -> None:
         """Go to a checkpoint's place in the data, now that all loaders and optimizers are prepared."""
-        saved, self._to_resume = self._to_resume, None
-        if saved is not None:
-            self._end_passes(trains=True)
-            self.run.integration.restore_progress(saved)
-            iter(self.lightning_module.trainer.fit_loop._data_fetcher)
+        saved, self._to_resume, fit_loop = self._to_resume, None, self.lightning_module.trainer.fit_loop
+        if saved is None:
+            return
+        self._end_passes(trains=True)
+        self.run.integration.restore_progress(saved, self._loaders_in_order())
+        iter(fit_loop._data_fetcher)
+        batches = fit_loop.epoch_loop.batch_progress
+        is_stream = fit_loop.max_batches == float("inf")
+        if is_stream and batches.is_last_batch and fit_loop.epoch_loop.restarted_on_train_batch_end:
+            batches.reset_on_run()  # Lightning would number the next epoch's batches on from this one's
+            batches.current.completed -= 1  # it is about to count the saved batch
+
+    def _loaders_in_order(self) -> list[Loader]:
+        """List the loaders for training first. Lightning asks for them in another order when it resumes."""
+        return [own.loader for own in sorted(self._loaders, key=lambda own: not own.trains)]
 
     def _stop_together(self) -> None:
         """Stand in for Lightning's broadcast and barrier before each batch, with one message."""
@@ -218,6 +228,7 @@ class AbreastStrategy(_Base):
             raise self._lightning("utilities.exceptions").SIGTERMException
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.lightning_module.trainer.fit_loop._restarting = False  # or this epoch's end would skip a plateau
         for loader in self._loaders:
             loader.mark_used()
 
@@ -274,7 +285,7 @@ class AbreastStrategy(_Base):
         if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
             for loader in (own for own in self._loaders if own.trains):
                 loader.end_epoch()
-        return self.run.integration.dump_progress()
+        return self.run.integration.dump_progress(self._loaders_in_order())
 
     # Ending
 

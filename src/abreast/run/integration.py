@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from abreast._util.overrides import replaced
 from abreast._util.progress import Progress
 from abreast.checkpoint.checkpointer import Checkpointer
 from abreast.checkpoint.lineage import Lineage
@@ -21,6 +22,7 @@ from abreast.comm.device_gather import all_gather_values
 from abreast.comm.topology import Topology
 from abreast.data.choose_source import open_source
 from abreast.data.fillers import FillersOnDemand
+from abreast.data.loader import Loader
 from abreast.data.plan import Cut
 from abreast.data.seeds import Seeds
 from abreast.data.source import Source
@@ -124,14 +126,20 @@ class Integration:
     def is_filler(self, batch: object) -> bool:
         return self._tracker.is_filler_batch(batch)
 
-    def dump_progress(self) -> PackedFiles:
-        with self._watch.paused():
+    def dump_progress(self, loaders: list[Loader]) -> PackedFiles:
+        """Pack the run's state without its weights. `restore_progress` must list the loaders alike."""
+        with self._watch.paused(), self._only(loaders):
             return ProgressOnly(self.workers, self._state, self.shards_optimizers).dump()
 
-    def restore_progress(self, packed: PackedFiles) -> None:
-        with self._watch.paused():
+    def restore_progress(self, packed: PackedFiles, loaders: list[Loader]) -> None:
+        with self._watch.paused(), self._only(loaders):
             self._tracker.before_load()
             ProgressOnly(self.workers, self._state, self.shards_optimizers).load(packed)
+
+    def _only(self, loaders: list[Loader]) -> contextlib.AbstractContextManager[None]:
+        """Have the run take these for its loaders, in this order, which may not be that of preparing."""
+        prepared, known = self._preparer.prepared_loaders, self._preparer.loaders
+        return replaced(known, positions=[known.positions[prepared.index(own)] for own in loaders])
 
     def sum_on_device(self, what: str, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the workers that have different samples, without a message."""
