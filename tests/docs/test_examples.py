@@ -239,3 +239,19 @@ def test_texts_that_look_like_dates_stay_texts(tmp_path):
     path.write_text('{"text": "a"}\n\n{"text": \n')
     with pytest.raises(ValueError, match="line 3 is not JSON"):
         examples_in(path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_post_training_ends_at_the_same_model_when_it_is_resumed_on_another_count(tmp_path):
+    def weights_after(workers):
+        script = [EXAMPLES / "post_train.py", "--steps", 3, "--output", tmp_path]
+        result = cli("launch", "--cpu", "-n", workers, *script, timeout=700)
+        assert result.returncode == 0, result.stderr
+        return load_file(tmp_path / "grpo/model.safetensors")
+
+    expected = weights_after(2)
+    shutil.rmtree(tmp_path / "grpo-checkpoints")
+    assert_close(weights_after(1), expected, 1e-3)
+    before = load_file(tmp_path / "dpo/model.safetensors")
+    assert before.keys() == expected.keys() and not all(before[name].equal(expected[name]) for name in before)

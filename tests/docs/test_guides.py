@@ -16,6 +16,8 @@ GUIDES = {
     "from-ddp": 3,
     "fine-tuning": 5,
     "using-the-trainer": 1,
+    "post-training": 1,
+    "lightning": 1,
     "pre-training": 1,
     "cluster": 1,
     "finding-a-fault": 2,
@@ -65,6 +67,7 @@ def test_each_change_fits_the_script(guide):
         ("cluster", 0),
         ("finding-a-fault", 1),
         pytest.param("pre-training", 0, marks=slow),
+        pytest.param("lightning", 0, marks=slow),
     ],
 )
 def test_three_workers_print_what_one_does(guide, form, tmp_path):
@@ -87,7 +90,8 @@ def test_pre_training_continues_on_other_workers(tmp_path):
 @slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("guide", "expected"), [("from-ddp", "last loss"), ("using-the-trainer", "train_loss")]
+    ("guide", "expected"),
+    [("from-ddp", "last loss"), ("using-the-trainer", "train_loss"), ("post-training", "reward")],
 )
 def test_under_the_launcher(guide, expected, tmp_path):
     (tmp_path / "train.py").write_text(next(scripts(guide)))

@@ -195,6 +195,7 @@ CHECKS = {
     "accelerate-1": saves_through_the_hook,
     "balance-0": trains_on_all_tokens,
     "checkpoints-0": plain(3),
+    "checkpoints-1": plain(0),
     "chunks-0": plain(),
     "chunks-1": plain(loss=contrastive),
     "chunks-2": plain(loss=contrastive),

@@ -99,7 +99,7 @@ def test_mixed_precision(tmp_path):
             marks=slow,
         ),
         pytest.param(projects.language_model, ["step=3", "step=9", "step=14", "epoch=1"], {}, {}, marks=slow),
-        pytest.param(projects.autoencoder, ["step=7", "epoch=1"], {}, {"shard_optimizer": True}, marks=slow),
+        pytest.param(projects.autoencoder, ["step=7", "step=13"], {}, {"shard_optimizer": True}, marks=slow),
         pytest.param(
             projects.semi_supervised, ["step=2", "step=5", "step=10", "epoch=0"], {}, {}, marks=slow
         ),
