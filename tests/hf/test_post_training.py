@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 from unittest import mock
 
 import datasets
@@ -249,3 +250,18 @@ def test_a_run_that_a_callback_has_stopped_resumes_as_the_stock_one(restores, tm
         return result
 
     assert_continued(call(2, job, tmp_path / "ours", True), in_one_process(job, tmp_path / "stock", False))
+
+
+@on(2)
+def test_a_slow_data_set_is_booked_as_data(tmp_path):
+    class Slow(list):
+        def __getitem__(self, index):
+            waits.append(time.sleep(0.01))
+            return super().__getitem__(index)
+
+    waits = []
+    trainer = build(bert, tmp_path, given={"train_dataset": Slow(bert()[2]["train_dataset"])}, max_steps=3)
+    waits.clear()
+    trainer.args.eval_strategy = "no"
+    trainer.train()
+    assert trainer.run.stats()["data_seconds"] > 0.01 * len(waits) / 2 > 0

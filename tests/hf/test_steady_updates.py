@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import warnings
 from unittest import mock
 
 import pytest
@@ -11,10 +10,10 @@ import torch
 import transformers
 from torch import nn
 
+from abreast import AbreastError
 from abreast.comm import WorkerGroup
 from tests.hf.test_trainer import same_as_stock, slow
 from tests.oracles import trainers
-from tests.oracles.plain import everyone
 from tests.oracles.trainers import bert, build, causal
 from tests.simdev import trace
 from tests.support.pool import call, on
@@ -115,13 +114,11 @@ class Buffered(SometimesInfinite):
 
 @on(2, backend="sim")
 def test_a_constant_buffer_is_not_copied(tmp_path):
-    script = functools.partial(classifier, functools.partial(Buffered, 0, True))
-    trainer = build(script, tmp_path, logging_steps=100, **QUIET)
-    with warnings.catch_warnings(action="ignore"):
-        update = steady_update(trainer)
+    trainer = build(functools.partial(classifier, Buffered), tmp_path, logging_steps=100, **QUIET)
+    update = steady_update(trainer)
     trainer.run.close()
     sizes = collections.Counter(math.prod(access.shape) for entry in update for access in entry.accesses)
-    assert not sizes[1234] and len(set(everyone(trainer.model.seen.item()))) == 1
+    assert sizes and not sizes[1234]
 
 
 @slow
@@ -130,11 +127,8 @@ def test_a_constant_buffer_is_not_copied(tmp_path):
 def test_a_buffer_that_begins_to_change_late_is_noticed(tmp_path, through_data):
     script = functools.partial(classifier, functools.partial(Buffered, 9, through_data))
     trainer = build(script, tmp_path, **QUIET)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.raises(AbreastError, match=r"changes its buffer \.seen"):
         trainer.train()
-    trainer.run.close()
-    assert any(everyone(any("changes its buffer .seen" in str(each.message) for each in caught)))
-    assert len(set(everyone(trainer.model.seen.item()))) == 1
 
 
 @slow

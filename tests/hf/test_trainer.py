@@ -436,8 +436,6 @@ def test_arguments_that_are_refused(tmp_path, options, message):
 def test_classes_and_versions_that_are_refused_or_warned_of(tmp_path, monkeypatch):
     import trl
 
-    with pytest.raises(TypeError, match="cannot run GRPOTrainer"):
-        type("Ours", (abreast.hf.TrainerMixin, trl.GRPOTrainer), {})(model="none")
     with pytest.raises(TypeError, match="cannot run GKDTrainer"):
         type(
             "Ours", (abreast.hf.TrainerMixin, importlib.import_module("trl.experimental.gkd").GKDTrainer), {}

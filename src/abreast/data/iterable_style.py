@@ -10,12 +10,11 @@ from torch.utils import data
 from torch.utils.data import graph_settings
 
 from abreast._util import rng
-from abreast.comm import WorkerGroup, pickling
+from abreast.comm import pickling
 from abreast.data import huggingface
 from abreast.data import plan as planning
-from abreast.data.lengths import Lengths
-from abreast.data.plan import Cut, Plan, Share
-from abreast.data.seeds import Seeds, draw_seed
+from abreast.data.plan import Cut, Share
+from abreast.data.seeds import draw_seed
 from abreast.data.source import Request, Source, Trace, is_torchdata_loader, sampler_chain, set_dataset_epoch
 from abreast.data.speeds import Speeds
 from abreast.data.turn import Turn, mark_of
@@ -53,16 +52,9 @@ class IterableOfBatches(data.IterableDataset[Any]):
 class IterableSource(Source):
     """The source for an `IterableDataset`, or for any other iterable of batches."""
 
-    def __init__(
-        self,
-        loader: data.DataLoader[Any],
-        plan: Plan,
-        group: WorkerGroup,
-        seeds: Seeds,
-        number: int,
-        lengths: Lengths | None,
-    ) -> None:
-        super().__init__(loader, plan, group, seeds, number, lengths)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        loader, plan = self.loader, self.plan
         self.samplers = []
         if isinstance(self.dataset, IterableOfBatches):
             self.is_data_loader = False  # if it is one all the same, it draws for itself

@@ -16,15 +16,14 @@ from torch.utils import data
 
 from abreast._util import rng
 from abreast._util.nested import map_leaves
-from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm import Call, Op
 from abreast.comm.transport import as_bytes
 from abreast.data import huggingface
 from abreast.data import plan as planning
 from abreast.data.device_copy import one_ahead
-from abreast.data.lengths import Lengths
 from abreast.data.loader_workers import Jobs
-from abreast.data.plan import Cut, Plan, Share
-from abreast.data.seeds import Draws, Seeds
+from abreast.data.plan import Cut, Share
+from abreast.data.seeds import Draws
 from abreast.data.source import Request, Source, Trace, set_dataset_epoch
 from abreast.data.turn import Turn, mark_of
 from abreast.data.turn_maker import TurnMaker
@@ -63,16 +62,8 @@ class _EarlierPass:
 
 
 class MapStyleSource(Source):
-    def __init__(
-        self,
-        loader: data.DataLoader[Any],
-        plan: Plan,
-        group: WorkerGroup,
-        seeds: Seeds,
-        number: int,
-        lengths: Lengths | None,
-    ) -> None:
-        super().__init__(loader, plan, group, seeds, number, lengths)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.find_generators(self.samplers)
         self.has_stock_order = all(type(sampler) in _STOCK for sampler in self.samplers)
         self._stateful = [

@@ -50,7 +50,6 @@ class Pass:
         self.is_read_ahead = False  # whether the loop holds batches beyond the one that it trains on
         self.was_read_ahead = False
         self.resumes_training = False  # whether it is the rest of a loaded epoch, and is known to be no look
-        self.precedes_training = not progress.backwards
         self.ended_with: Pass | None = None  # a pass whose end made the loop drop this one, as under `zip`
         self._progress = progress
         self._generators = generators

@@ -18,12 +18,9 @@ from torch.utils import data
 from abreast._util import rng
 from abreast._util.flat_buffers import split_sizes
 from abreast._util.nested import leaves
-from abreast.comm import Call, Op, WorkerGroup
+from abreast.comm import Call, Op
 from abreast.data import dealing, huggingface
 from abreast.data.lanes import LanePlace, LaneReader, Lanes, PrefetchingLaneReader
-from abreast.data.lengths import Lengths
-from abreast.data.plan import Plan
-from abreast.data.seeds import Seeds
 from abreast.data.source import Request, Source, Trace
 from abreast.data.turn import Turn, mark_of
 from abreast.errors import check_count
@@ -34,16 +31,9 @@ Reader = LaneReader | PrefetchingLaneReader
 
 
 class ShardedStreamSource(Source):
-    def __init__(
-        self,
-        loader: data.DataLoader[Any],
-        plan: Plan,
-        group: WorkerGroup,
-        seeds: Seeds,
-        number: int,
-        lengths: Lengths | None,
-    ) -> None:
-        super().__init__(loader, plan, group, seeds, number, lengths)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        plan = self.plan
         self.samplers, self.is_data_loader = [], False
         self._num_shards = _count_shards(self.dataset, plan.size)
         self._batch_size = plan.batch_size or 1

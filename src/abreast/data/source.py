@@ -3,6 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -55,25 +56,20 @@ class Request(NamedTuple):
     speeds: Speeds
 
 
+@dataclass(eq=False, repr=False)
 class Source(abc.ABC):
     """Reads this worker's turns from the parts of the user's loader: its data set, sampler and collator."""
 
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        plan: Plan,
-        group: WorkerGroup,
-        seeds: Seeds,
-        number: int,
-        lengths: Lengths | None,
-    ) -> None:
-        self.lengths = lengths
-        self.loader = loader
+    loader: DataLoader[Any]
+    plan: Plan
+    group: WorkerGroup
+    seeds: Seeds
+    number: int  # among the loaders of its run
+    lengths: Lengths | None
+
+    def __post_init__(self) -> None:
+        loader, plan = self.loader, self.plan
         self.dataset: Any = loader.dataset
-        self.plan = plan
-        self.group = group
-        self.seeds = seeds
-        self.number = number  # among the loaders of its run
         self.seconds = 0.0  # spent on loading, without waits for other workers
         self.is_data_loader = True  # and not another iterable, which we have put into one
         self.is_per_worker = False  # whether the script means to keep each worker's results apart
@@ -81,7 +77,7 @@ class Source(abc.ABC):
         self.has_stock_order = False  # whether torch's own samplers make it
         self.whole = loader.batch_sampler is None
         has_indices = not isinstance(self.dataset, IterableDataset)
-        self.maker = TurnMaker(plan, loader.collate_fn, self.whole, lengths, has_indices)
+        self.maker = TurnMaker(plan, loader.collate_fn, self.whole, self.lengths, has_indices)
         self.lead = (loader.prefetch_factor or 0) * loader.num_workers + 2  # more turns than it deals ahead
         self.shared = plan.split != "none"  # whether all workers go through the same batches
         self.samplers = sampler_chain(loader)
