@@ -68,7 +68,18 @@ def test_a_reference_is_sharded_with_the_policy(settings, tmp_path):
     check_is_stock(3, on_disk, tmp_path, SHARDED, **settings)
 
 
-@pytest.mark.parametrize("script", [lora, pytest.param(sft, marks=slow), pytest.param(dpo, marks=slow)])
+def adapted_embeddings():
+    base, arguments, options = sft()
+    return (
+        base,
+        arguments,
+        options | {"peft_config": peft.LoraConfig(r=2, target_modules=["embed_tokens", "v_proj"])},
+    )
+
+
+@pytest.mark.parametrize(
+    "script", [adapted_embeddings, *(pytest.param(own, marks=slow) for own in (lora, sft, dpo))]
+)
 def test_a_model_that_is_given_by_name_is_never_loaded_whole(script, tmp_path):
     def by_name():
         base, arguments, options = script()
@@ -117,10 +128,11 @@ def test_lora_on_the_parameters_of_sharded_experts(tmp_path):
     [
         ("llama", {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}),
         ("qwen3", {"target_modules": ["embed_tokens", "q_proj"], "use_dora": True}),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
         ("gpt2", {"fan_in_fan_out": True, "bias": "all"}),
         ("mixtral", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
     ],
-    ids=["a new head", "tied", "biases", "experts"],
+    ids=["a new head", "tied", "two copies", "biases", "experts"],
 )
 @pytest.mark.filterwarnings("ignore")
 def test_adapters_are_merged_as_they_are_exported(family, options, tmp_path):
@@ -137,12 +149,21 @@ def test_adapters_are_merged_as_they_are_exported(family, options, tmp_path):
     assert_close(whole(type(expected).from_pretrained(tmp_path)), whole(expected))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "mixtral", "bert", "mamba"])
 def test_init_weights_gives_the_same_on_any_layout(family):
+    def make():
+        if family in ("bert", "mamba"):  # a tied head with a bias, and layers that initialise their children
+            sizes = {"vocab_size": 11, "hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 7}
+            return transformers.AutoModelForCausalLM.from_config(
+                transformers.AutoConfig.for_model(family, **sizes)
+            )
+        return causal_model(family, pad_token_id=9)
+
     def initialised(options):
         with abreast.Run(**options) as run:
             with abreast.empty_parameters():
-                model = causal_model(family, pad_token_id=9)
+                model = make()
+            torch.manual_seed(0)
             run.prepare(model).init_weights()
             run.backward(model(ids := torch.arange(6, device=run.device)[None], labels=ids).loss)
             return whole(model)
@@ -179,65 +200,6 @@ def test_sequences_are_split(script, size, options, settings, tmp_path):
     check_is_stock(size, script, tmp_path, {"run_options": options}, **settings)
 
 
-class Logging:
-    def compute_loss(self, model, inputs, **options):
-        result = super().compute_loss(model, inputs, **options)
-        if model.training:
-            self.log({"inside": result.item()})
-            self.latest = result.detach()
-            self.seen.append(inputs["labels"].tolist())
-        return result
-
-    def train(self, **options):
-        self.seen = []
-        super().train(**options)
-        self.state.log_history.append({"latest": self.latest.item(), "seen": self.seen})
-
-
-def test_what_a_step_logs_assigns_and_appends_is_as_in_one_process(tmp_path):
-    check_is_stock(3, bert, tmp_path, {}, subclass=Logging)
-
-
-def counting(self, model, inputs, **options):
-    self.calls = getattr(self, "calls", 0) + 1
-    return transformers.Trainer.compute_loss(self, model, inputs, **options)
-
-
-def summing(self, model, inputs, **options):
-    self.totals["calls"] += 1
-    return transformers.Trainer.compute_loss(self, model, inputs, **options)
-
-
-def reading(self, model, inputs, *args):
-    loss = transformers.Trainer.training_step(self, model, inputs, *args)
-    return loss + 0 * model.classifier.weight.grad.sum()
-
-
-def moving(self, model, inputs, **options):
-    model.centre.lerp_(inputs["labels"].mean(dtype=model.centre.dtype), 0.1)
-    return transformers.Trainer.compute_loss(self, model, inputs, **options)
-
-
-@on(2)
-@pytest.mark.parametrize(
-    ("methods", "message"),
-    [
-        ({"compute_loss": counting}, "self.calls from its earlier value"),
-        ({"compute_loss": summing}, "self.totals from its earlier value"),
-        ({"training_step": reading}, "reads .grad"),
-        ({"compute_loss": moving}, "its buffer .centre"),
-    ],
-    ids=["a counter", "a dict", "gradients", "a buffer"],
-)
-def test_what_builds_on_another_workers_micro_batch_is_refused(methods, message, tmp_path):
-    trainer = build(bert, tmp_path, subclass=type("Own", (), methods))
-    trainer.totals = {"calls": 0}
-    trainer.model.register_buffer("centre", torch.zeros(()))
-    with pytest.raises(abreast.AbreastError, match=message):
-        trainer.train()
-    assert trainer.state.global_step <= 1
-
-
 @slow
 @pytest.mark.parametrize("restores", [False, True])
 def test_a_run_that_a_callback_has_stopped_resumes_as_the_stock_one(restores, tmp_path):
@@ -265,3 +227,24 @@ def test_a_slow_data_set_is_booked_as_data(tmp_path):
     trainer.args.eval_strategy = "no"
     trainer.train()
     assert trainer.run.stats()["data_seconds"] > 0.01 * len(waits) / 2 > 0
+
+
+@slow
+@on(2)
+def test_generating_in_a_step_is_not_split(tmp_path):
+    class Generating:
+        def prediction_step(self, model, inputs, *args, **options):
+            prompts = {name: inputs[name][:, :2] for name in ("input_ids", "attention_mask")}
+            self.texts.append(model.generate(**prompts, max_new_tokens=3).tolist())
+            return super().prediction_step(model, inputs, *args, **options)
+
+    def texts(options):
+        trainer = build(causal, tmp_path, subclass=Generating, given={"run_options": options})
+        trainer.texts = []
+        trainer.evaluate()
+        trainer.run.close()
+        return trainer.texts
+
+    assert texts({"sequence_parallel": 2}) == texts({}) != []
+    with pytest.raises(ValueError, match="neftune_noise_alpha does not go with sequence_parallel"):
+        build(causal, tmp_path, given={"run_options": {"sequence_parallel": 2}}, neftune_noise_alpha=5)

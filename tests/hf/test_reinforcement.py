@@ -1,5 +1,6 @@
 """GRPO and RLOO give the same run on any number of workers, and the stock trainer's update."""
 
+import collections
 import functools
 import os
 import signal
@@ -123,7 +124,8 @@ LONG_GENERATIONS = {"steps_per_generation": 8, "num_iterations": 2, "beta": 0.1}
     ("kind", "options", "settings", "run_options", "workers"),
     [
         case("GRPO", "GRPO", marks=()),
-        case("RLOO", "RLOO", {"num_iterations": 2}, SHARDED, judge=True, marks=()),
+        case("RLOO", "RLOO", {"num_iterations": 2}, SHARDED, judge=True),
+        case("a float32 head", "GRPO", {"cast_lm_head_to_fp32": True}, SHARDED),
         case("on 2 and 4", "GRPO", {"beta": 0.1, "temperature": 0.7, "top_k": 9}, workers=(2, 4)),
         case("iterations", "GRPO", LONG_GENERATIONS | {"loss_type": "bnpo", "scale_rewards": "batch"}),
         case("two generations", "GRPO", {"generation_batch_size": 18, "top_entropy_quantile": 0.5}),
@@ -145,6 +147,55 @@ def test_any_count_has_the_same_completions_and_the_stock_update(
         results, others = zip(*call(size, ours, chosen, tmp_path, run_options, settings), strict=True)
         assert others == (completions,) * size
         assert_same(results, expected, 1e-6)
+
+
+class Rescoring(Recording):
+    """It works on all rewards, and asks for entropies."""
+
+    def _calculate_rewards(self, *columns):
+        rewards = super()._calculate_rewards(*columns)
+        self._metrics["train" if self.model.training else "eval"]["best"].append(rewards.max().item())
+        return rewards / rewards.std(0).clamp(min=1)
+
+    def _generate_and_score_completions(self, inputs):
+        batch = super()._generate_and_score_completions(inputs)
+        whole = (
+            torch.cat([batch[f"prompt_{end}"], batch[f"completion_{end}"]], 1) for end in ("ids", "mask")
+        )
+        with torch.no_grad():
+            _, entropies, *_ = self._get_per_token_logps_and_entropies(
+                self.model, *whole, 1, batch_size=3, compute_entropy=True
+            )
+        return batch | {"advantages": batch["advantages"] + entropies[:, 0]}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "size", "options"), [("GRPO", 3, {}), ("RLOO", 2, {}), ("GRPO", 4, {"sequence_parallel": 2})]
+)
+def test_a_subclass_a_reward_with_a_memory_and_a_second_training(kind, size, options, source, tmp_path):
+    def job(options):
+        def novelty(completion_ids, **_):
+            rewards = [sum(1 / (1 + seen[token]) for token in ids) for ids in completion_ids]
+            seen.update(token for ids in completion_ids for token in ids)
+            return rewards
+
+        def chosen():
+            base, arguments, given = script(kind, source, judge=True)
+            given["reward_funcs"][0] = novelty
+            return base, arguments, given | {"eval_dataset": sentences(7, 2, "prompt")}
+
+        seen = collections.Counter()
+        settings = {"eval_strategy": "steps", "eval_steps": 2, "max_steps": 3, "num_iterations": 2}
+        settings |= {"generation_kwargs": {"min_length": 9}, "pad_to_multiple_of": None}
+        trainer = build(
+            chosen, tmp_path, subclass=Rescoring, given={"run_options": options}, **USUAL | settings
+        )
+        trainer.train()
+        trainer.train()
+        return outcome(trainer)
+
+    assert_same(call(size, job, options), in_one_process(job, {}), 1e-6)
 
 
 @slow

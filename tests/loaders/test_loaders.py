@@ -116,6 +116,26 @@ def test_own_generator_gives_the_plain_order(options):
         assert [gathered(run, loader) for _ in range(3)] == [listed(plain) for _ in range(3)]
 
 
+@pytest.mark.slow
+@on(2)
+def test_an_evaluation_with_persistent_workers_leaves_the_plain_order():
+    def orders(run):
+        torch.manual_seed(0)
+        model, found = torch.nn.Linear(1, 1), []
+        objects = [model, torch.optim.SGD(model.parameters()), DataLoader(range(23), 6, shuffle=True)]
+        objects.append(DataLoader(range(4), 2, num_workers=1, persistent_workers=True))
+        *_, training, evaluation = run.prepare(*objects) if run else objects
+        for _ in range(3):
+            for batch in training:
+                found += (run.gather(batch) if run else batch).tolist()
+                model.bias.sum().backward()
+            assert len(list(evaluation)) == 2
+        return found
+
+    with abreast.Run() as run:
+        assert orders(run) == orders(None)
+
+
 class Dice(data.Sampler):
     def __iter__(self):
         items = list(np.random.permutation(20))

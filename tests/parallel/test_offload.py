@@ -84,6 +84,18 @@ def test_the_device_holds_only_the_blocks_in_use(precision):
     assert block < timeline.count(entries)["peak bytes"] < 8 * block  # its shards alone would be 80
 
 
+@on(2, backend="sim")
+def test_norms_of_offloaded_tensors():
+    def norms(options):
+        with abreast.Run(**options) as run:
+            model, _, loader = prepared(run)
+            run.backward(mse(model, next(iter(loader))))
+            total = torch.nn.utils.clip_grad_norm_(model.blocks.parameters(), 0.01)
+            return [total.item(), *(own.grad.norm().item() for own in model.parameters())]
+
+    assert_close(norms(OFFLOAD), norms({}))
+
+
 @on(2)
 def test_on_the_cpu_it_changes_nothing():
     def trained(options):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
@@ -17,6 +17,19 @@ def replaced(target: object, **attributes: object) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
+
+
+@contextlib.contextmanager
+def replaced_in_class(kind: type, **methods: Callable[..., object]) -> Iterator[None]:
+    """Replace methods that a class defines, for a while, by functions that get no `self`."""
+    before = {name: vars(kind)[name] for name in methods}
+    try:
+        for name, method in methods.items():
+            setattr(kind, name, staticmethod(method))
+        yield
+    finally:
+        for name, method in before.items():
+            setattr(kind, name, method)
 
 
 @contextlib.contextmanager

@@ -7,13 +7,13 @@ import torch
 
 from abreast import compression
 from abreast._torch.compiler import uncompiled
+from abreast._util.forward_patch import ForwardPatch
 from abreast._util.nested import map_tensors
 from abreast.comm import WorkerGroup
 from abreast.compat.options import AutocastKwargs, DistributedDataParallelKwargs
 from abreast.ddp.controller import DdpController, DdpOptions
 from abreast.ddp.data_parallel import DataParallel
 from abreast.layers.autocast import DTYPES
-from abreast.layers.forward_patch import ForwardPatch
 
 
 class PreparedModel(DataParallel):

@@ -52,6 +52,7 @@ class Position:
         self.history = History(number)
         self.latest: Pass | None = None  # the pass that yielded last
         self.missed_epoch = 0  # that of an equal loader in a checkpoint, loaded before this one was prepared
+        self.has_begun = False  # whether a plain loader's persistent workers would have started
         self._progress = progress
         self._generators = generators
         self._order = order
@@ -130,7 +131,7 @@ class Position:
         draws = self._draw(start.epoch, cut) if start.draws is None else Draws(**start.draws)
         is_for_training = self._resumes_training(start)
         self._forget_old_passes()
-        self._num_passes += 1
+        self._num_passes, self.has_begun = self._num_passes + 1, True
         self.latest = Pass(self.source, self._num_passes, start, draws, cut, self._progress, self._generators)
         self.latest.resumes_training = is_for_training
         self._passes.append(self.latest)
@@ -359,4 +360,5 @@ class Position:
         )
 
     def _takes_global_base_seed(self, epoch: int) -> bool:
-        return self.source.own_generator is None and self.source.takes_base_seed(epoch)
+        has_begun = bool(epoch or self.has_begun or self.history.looks)
+        return self.source.own_generator is None and self.source.takes_base_seed(has_begun)

@@ -74,6 +74,10 @@ class ResumedOrder:
         self._to_repeat = list(looks_since_backward)
         self._awaits_resumed_pass, self._backwards_at_load = inside_a_pass, self._progress.backwards
 
+    def forget_load(self) -> None:
+        """Leave the generators to a library that knows which passes its resumed loop repeats."""
+        self._loaded = None
+
     def before_save(self) -> None:
         """Install the loaded state if the loop has only repeated the looks that led up to the loaded save."""
         if self._is_opening or not self._to_repeat:

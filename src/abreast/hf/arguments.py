@@ -85,6 +85,11 @@ def check(args: TrainingArguments, run_options: Mapping[str, Any]) -> None:
         )
     if args.fp16 and (run_options.get("shard_parameters") or run_options.get("tensor_parallel", 1) != 1):
         raise ValueError("fp16=True does not go with shard_parameters or tensor_parallel; use bf16=True")
+    if args.neftune_noise_alpha and run_options.get("sequence_parallel", 1) != 1:
+        raise ValueError(
+            "neftune_noise_alpha does not go with sequence_parallel, since it scales its noise by the length "
+            "that a worker sees; leave one of them out"
+        )
     for name in _WITHOUT_EFFECT:
         if getattr(args, name, None) is not None:
             warn(f"{name} has no effect, since abreast.hf does not use DDP; leave it out")

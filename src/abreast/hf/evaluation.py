@@ -14,10 +14,11 @@ from transformers.trainer_pt_utils import find_batch_size
 from abreast._util.overrides import replaced
 from abreast.hf import logged_counts, rollout_arguments
 from abreast.hf.accelerator import Scope, batch_sampler_of
+from abreast.hf.journal import Replay
 from abreast.hf.loader import DealtLoader, OwnChunks, check_same_batches
 from abreast.hf.micro_batch import on_one_batch
 from abreast.hf.one_process import as_one_process
-from abreast.hf.rollouts import on_the_whole_batch
+from abreast.hf.rollouts import evaluating
 
 Prediction = tuple[Any, Any, Any]  # the loss, the logits and the labels
 
@@ -35,6 +36,7 @@ class EvaluationReplay:
         self._predict = trainer.prediction_step
         self._preprocess = trainer.preprocess_logits_for_metrics
         self._own: OwnChunks | None = None
+        self._replay = Replay(trainer)
         self._number = 0  # of the loop's batch, among those that were dealt together
         self._inputs: object = None  # that the loop has got for it
         self._results: list[tuple[Prediction, logged_counts.Counts]] = []
@@ -98,15 +100,16 @@ class EvaluationReplay:
             everyone = self._trainer.run.integration.exchange(
                 "predictions", [(prediction, counts)] * chunk.num_real
             )
+            self._replay = Replay(self._trainer)
             self._results = [result for others in everyone for result in others]
         prediction, counts = self._results[self._number]
-        logged_counts.add_counts(self._trainer, counts)
+        logged_counts.add_counts(self._trainer, counts, self._replay)
         return prediction
 
     def _predict_one(self, model: torch.nn.Module, inputs: Any, args: Any, options: Any) -> Prediction:
         """Run the stock `prediction_step`, and cut the logits down before they travel."""
         generates = rollout_arguments.base_of(self._trainer) is not None
-        with on_the_whole_batch(self._trainer) if generates else contextlib.nullcontext():
+        with evaluating(self._trainer) if generates else contextlib.nullcontext():
             loss, logits, labels = self._predict(model, inputs, *args, **options)
         if logits is not None and self._preprocess is not None:
             logits = self._preprocess(logits, labels)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from abreast._util.overrides import replaced
 from abreast.errors import warn
 
 _FOR_THE_HUB = ("revision", "trust_remote_code", "token", "cache_dir", "local_files_only")
+_USE_THE_MODEL = ("precompute_ref_log_probs", "cast_lm_head_to_fp32")  # while the trainer is being made
 _READ_THE_BASE = ("use_dora", "modules_to_save", "trainable_token_indices", "layer_replication")
 
 
@@ -64,7 +66,10 @@ class HeldModels:
     @contextlib.contextmanager
     def building_empty(self, args: Any, peft_config: Any) -> Iterator[None]:
         """Have the trainer's TRL classes `build` the models that they are given by name."""
-        obstacle = "precompute_ref_log_probs" if getattr(args, "precompute_ref_log_probs", False) else ""
+        obstacle = next((name for name in _USE_THE_MODEL if getattr(args, name, None)), "")
+        template = getattr(args, "chat_template_path", None)
+        if template is not None and not os.path.isfile(template):  # its tokenizer may add tokens
+            obstacle = "chat_template_path"
         if peft_config is not None and not _is_plain_lora(peft_config):
             obstacle = "adapters that are made from its weights"
         modules = {sys.modules[base.__module__] for base in type(self._trainer).__mro__}
@@ -105,12 +110,13 @@ def _add_adapters(get_peft_model: Callable[..., Any], model: Any, *args: Any, **
     made = {}
 
     def note(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
-        made[module, name] = parameter
+        if parameter is not None and not parameter.is_meta:
+            made[module, name] = parameter
 
     with register_module_parameter_registration_hook(note):
         adapted = get_peft_model(model, *args, **options)
     for (module, name), parameter in made.items():
-        if parameter is not None and (moved := getattr(module, name)).is_meta and not parameter.is_meta:
+        if (moved := getattr(module, name)).is_meta:
             values = parameter.detach().to(model.dtype).to(moved.dtype)  # as PEFT rounds them
             setattr(module, name, torch.nn.Parameter(values, moved.requires_grad))
     return adapted

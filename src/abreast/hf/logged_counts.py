@@ -9,6 +9,7 @@ from typing import Any
 from abreast._util.nested import map_tensors
 from abreast._util.overrides import replaced
 from abreast.hf import own_attributes
+from abreast.hf.journal import Replay
 
 Counts = dict[str, Any]
 """What the libraries would have noted for one micro-batch."""
@@ -64,13 +65,14 @@ def taking_counts(trainer: Any) -> Iterator[Counts]:
             replaced(trainer, **{n: functools.partial(_note, counts["calls"], n) for n in names})
         )
         if _follows_own_step(trainer):
-            counts["changes"] = stack.enter_context(own_attributes.following(trainer))
+            counts["journal"] = stack.enter_context(own_attributes.following(trainer, is_trl))
         yield counts
 
 
-def add_counts(trainer: Any, counts: Counts) -> None:
-    if "changes" in counts:
-        counts["changes"].apply(trainer)
+def add_counts(trainer: Any, counts: Counts, replay: Replay) -> None:
+    """Add one micro-batch's counts. Those that have run at the same time share their `replay`."""
+    if "journal" in counts:
+        replay.apply(counts["journal"])
     _extend(getattr(trainer, "_logs", {}), counts.get("table", {}))
     if counts.get("tokens"):
         trainer._total_train_tokens += counts["tokens"]

@@ -10,16 +10,17 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from abreast._util import rng, shards
 from abreast._util.nested import to_device
-from abreast._util.overrides import replaced
+from abreast._util.overrides import replaced, replaced_in_class
 from abreast.data.dealing import deal_chunks
 from abreast.data.plan import Cut
 from abreast.data.turn import Batch
@@ -27,12 +28,12 @@ from abreast.hf import rollout_arguments, sampling
 from abreast.hf.accelerator import Scope
 from abreast.hf.loader import OwnChunks
 from abreast.hf.one_process import as_one_process
+from abreast.hf.rewards import Rewards
 
 T = TypeVar("T")
 
 SAVED = "abreast_rollouts"  # the key of `Rollouts.state_dict` among a checkpoint's random states
 _SHARED_OUT = ("_generate_single_turn", "_get_per_token_logps_and_entropies", "_calculate_rewards")
-_PER_FUNCTION = ("reward_funcs", "reward_processing_classes", "reward_func_names")
 
 
 class Rollouts:
@@ -41,7 +42,10 @@ class Rollouts:
     def __init__(self, trainer: Any, saved: dict[str, Any] | None) -> None:
         self._trainer = trainer
         self._run = trainer.run
-        self._stock = {name: getattr(trainer, name) for name in (*_SHARED_OUT, "_prepare_inputs")}
+        base = rollout_arguments.base_of(trainer)
+        self._stock = {name: functools.partial(getattr(base, name), trainer) for name in _SHARED_OUT}
+        self._prepare_inputs = trainer._prepare_inputs
+        self._rewards = Rewards(trainer)
         self._batch_size = rollout_arguments.generation_batch_size(trainer, (saved or {}).get("batch_size"))
         self._num_micro_batches = self._batch_size // trainer.args.per_device_train_batch_size
         self._steps: dict[int, int] = {}  # TRL's number of each of this update's micro-batches, by its id
@@ -73,6 +77,7 @@ class Rollouts:
             replaced(trainer, _prepare_inputs=self._enter_micro_batch),
         ):
             yield
+        trainer._step = self._next_step  # for another call of `train`
 
     def generate_for(self, own: OwnChunks) -> OwnChunks:
         """Turn an update's batches of prompts into this worker's micro-batches. Every worker calls it."""
@@ -102,9 +107,11 @@ class Rollouts:
         trainer = self._trainer
         trainer._step, self._seed = step, rng.derive(trainer.args.seed, "generation", step)
         self._calls = itertools.count()
-        ours = dict(zip(_SHARED_OUT, (self._complete, self._score_tokens, self._reward), strict=True))
-        with self._seeded("order"), on_the_whole_batch(trainer), replaced(trainer, **ours):
-            return dict(self._stock["_prepare_inputs"](prompts))
+        ours: dict[str, Any] = dict(
+            zip(_SHARED_OUT, (self._complete, self._score_tokens, self._reward), strict=True)
+        )
+        with self._seeded("order"), _as_only_process(trainer, **ours):
+            return dict(self._prepare_inputs(prompts))
 
     def _deal(self, own: OwnChunks, micro_batches: list[dict[str, Any]], steps: range) -> OwnChunks:
         works = [float(each["prompt_ids"].numel() + each["completion_ids"].numel()) for each in micro_batches]
@@ -119,7 +126,7 @@ class Rollouts:
         """Stand in for `_prepare_inputs`, and set the counts by which TRL times an update."""
         trainer = self._trainer
         if not trainer.model.training:
-            return self._stock["_prepare_inputs"](inputs)
+            return self._prepare_inputs(inputs)
         trainer._step = self._steps.get(id(inputs), trainer._step)
         trainer._current_train_step_time = time.perf_counter() - self._started
         return inputs
@@ -130,6 +137,8 @@ class Rollouts:
         """Generate this worker's rows, each with the random numbers of its place."""
         trainer, rows, columns = self._trainer, self._own_of(range(len(prompt_ids))), None
         seeds = [rng.derive(self._seed, "completion", row) for row in rows]
+        multiple = trainer.pad_to_multiple_of or 1
+        width = math.ceil(max(map(len, prompt_ids)) / multiple) * multiple  # which `min_length` counts
         is_gathered = trainer.args.ds3_gather_for_generation
         with self._run.gathered(trainer.model) if is_gathered else contextlib.nullcontext():
             with (
@@ -139,7 +148,10 @@ class Rollouts:
             ):
                 if rows:
                     own_ids = prompt_ids[rows.start : rows.stop]
-                    with _without_dropout([trainer.model]):
+                    with (
+                        sampling.without_dropout([trainer.model]),
+                        replaced(trainer, pad_to_multiple_of=width),
+                    ):
                         columns = self._stock["_generate_single_turn"](own_ids, *args, **options)
         everyone: list[Any] = self._join([columns] if rows else [], "completions")
         if isinstance(first := everyone[0], tuple):  # GRPO's has further columns, which only vLLM fills
@@ -147,42 +159,26 @@ class Rollouts:
         return [ids for other in everyone for ids in other]
 
     def _score_tokens(
-        self, model: Any, ids: torch.Tensor, mask: torch.Tensor, kept: int, batch_size: int, **options: Any
-    ) -> tuple[torch.Tensor, None, None]:
-        """Compute the log-probabilities of this worker's micro-batches."""
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> tuple[torch.Tensor | None, ...]:
+        """Compute the log-probabilities of this worker's micro-batches, and whatever else is asked for."""
         score, call, own = self._stock["_get_per_token_logps_and_entropies"], next(self._calls), []
-        pieces = list(enumerate(zip(ids.split(batch_size), mask.split(batch_size), strict=True)))
+        size = batch_size or len(input_ids)
+        pieces = list(enumerate(zip(input_ids.split(size), attention_mask.split(size), strict=True)))
         for number, piece in self._own_of(pieces):
             with self._seeded(call, number), self._run.integration.sequences_split():
-                own.append(score(model, *piece, kept, batch_size, **options)[0])
-        return torch.cat(self._join(own, "log-probabilities")), None, None
+                own.append(score(model, *piece, logits_to_keep, size, **options))
+        return tuple(map(_put_together, zip(*self._join(own, "log-probabilities"), strict=True)))
 
     def _reward(self, *columns: list[Any]) -> torch.Tensor:
-        """Have models score each worker's rows. Functions get all rows, which they may compare."""
-        trainer, rows = self._trainer, self._own_of(range(len(columns[0])))
-        is_model = [isinstance(function, torch.nn.Module) for function in trainer.reward_funcs]
-        rewards = torch.zeros(len(columns[0]), len(is_model), device=self._run.device)
-        if any(is_model):
-            own_rows = [column[rows.start : rows.stop] for column in columns]
-            own = [self._reward_by(is_model, own_rows)] if rows else []
-            rewards[:, is_model] = torch.cat(self._join(own, "rewards of models"))
-        if any(is_function := [not flag for flag in is_model]):
-            with self._run.integration.failing_together("computing rewards"):
-                own = [self._reward_by(is_function, columns)] if self._run.is_main else []
-            logged = dict(trainer._pending_extra_logs), dict(trainer._pending_metrics)
-            ((rewards[:, is_function], extra, metrics),) = self._join(
-                [(each, *logged) for each in own], "rewards"
-            )
-            trainer._pending_extra_logs.update(extra)
-            trainer._pending_metrics.update(metrics)
-        return rewards
-
-    def _reward_by(self, is_chosen: list[bool], columns: Sequence[list[Any]]) -> Any:
-        trainer = self._trainer
-        chosen = {name: list(itertools.compress(getattr(trainer, name), is_chosen)) for name in _PER_FUNCTION}
-        models = [own for own in chosen["reward_funcs"] if isinstance(own, torch.nn.Module)]
-        with self._seeded("rewards"), _without_dropout(models), replaced(trainer, **chosen):
-            return self._stock["_calculate_rewards"](*columns)
+        with self._seeded("rewards"):
+            return self._rewards.of_whole_batch(*columns)
 
     def _own_of(self, items: Any) -> Any:
         """Return this worker's part of a range or a list."""
@@ -202,27 +198,30 @@ class Rollouts:
             rng.set_state(outer, device)
 
 
-@contextlib.contextmanager
-def _without_dropout(models: list[torch.nn.Module]) -> Iterator[None]:
-    """Evaluate for a while, since a row's dropout mask would depend on which others a worker has."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def _put_together(pieces: Sequence[Any]) -> torch.Tensor | None:
+    """Join the rows of micro-batches, or average their numbers."""
+    if pieces[0] is None:
+        return None
+    return torch.cat(list(pieces)) if pieces[0].ndim else torch.stack(list(pieces)).mean()
+
+
+def evaluating(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which this worker generates and scores a batch of an evaluation."""
+    return _as_only_process(trainer, _calculate_rewards=Rewards(trainer).of_own_batch)
 
 
 @contextlib.contextmanager
-def on_the_whole_batch(trainer: Any) -> Iterator[None]:
-    """Have TRL take this worker for the only process, whose gathers return what they are given."""
-    accelerator, module = trainer.accelerator, sys.modules[rollout_arguments.base_of(trainer).__module__]
+def _as_only_process(trainer: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Have TRL take this worker for the only process, whose gathers return what they are given.
+
+    The methods replace those of TRL's class, so that a subclass's overrides of them see whole batches.
+    """
+    accelerator, base = trainer.accelerator, rollout_arguments.base_of(trainer)
     with (
         as_one_process(accelerator),
         accelerator.working_on(Scope.ALONE),
         replaced(accelerator, is_only_process=True),
-        replaced(module, gather=lambda value: value, gather_object=lambda value: value),
+        replaced(sys.modules[base.__module__], gather=lambda value: value, gather_object=lambda value: value),
+        replaced_in_class(base, **methods),
     ):
         yield

@@ -26,6 +26,19 @@ def by_row(model: Any, seeds: list[int]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_dropout(models: list[torch.nn.Module]) -> Iterator[None]:
+    """Evaluate for a while, since a row's dropout mask would depend on which others a worker has."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 class _Sampler:
     """A logits processor that leaves each row one token, drawn by the Gumbel-max trick.
 

@@ -26,7 +26,7 @@ from abreast.hf.evaluation import EvaluationReplay
 from abreast.hf.held_models import HeldModels
 from abreast.hf.loader import DealtLoader, WholeLoader
 from abreast.hf.mirror import OutputMirror, mirrored
-from abreast.hf.own_attributes import HiddenNumbers
+from abreast.hf.own_attributes import JournalledAttributes
 from abreast.hf.rescue import TrainerContents
 from abreast.hf.updates import UpdateReplay
 from abreast.run import supervision
@@ -37,7 +37,7 @@ _KNOWN_LOOPS = ("abreast.", "transformers.", "sentence_transformers.")
 _PERIOD = 64  # updates, after which the workers catch up with each other even if nothing is logged
 
 
-class TrainerMixin(CheckpointMixin, HiddenNumbers):
+class TrainerMixin(CheckpointMixin, JournalledAttributes):
     """Puts a Trainer subclass on Abreast. It must come first: `class MyTrainer(TrainerMixin, SFTTrainer)`.
 
     On any number of workers, the result is that of the other class in one process, with the same

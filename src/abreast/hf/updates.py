@@ -22,6 +22,7 @@ from abreast.hf import logged_counts, token_budget
 from abreast.hf.accelerator import Scope
 from abreast.hf.control import SharedControl
 from abreast.hf.epochs import TrainerEpochs
+from abreast.hf.journal import Replay
 from abreast.hf.loader import OwnChunks, check_same_batches
 from abreast.hf.logged_counts import Counts
 from abreast.hf.micro_batch import on_one_batch
@@ -67,6 +68,7 @@ class UpdateReplay:
         self._untold: list[list[Outcome]] = []  # this worker's, by update
         self._losses: list[torch.Tensor] = []  # of those
         self._heard: deque[tuple[Outcome, float]] = deque()  # all workers', which are yet to be added up
+        self._replay = Replay(trainer)
         self._num_ahead = 0  # the micro-batches of this update that the loop has not come to
         self._num_updates = 0  # under a budget of tokens
 
@@ -178,7 +180,9 @@ class UpdateReplay:
             if trainer.args.logging_nan_inf_filter and not math.isfinite(loss):
                 loss = float(self._loss_sum) / (1 + outcome.step - trainer._globalstep_last_logged)  # noqa: SLF001
             self._loss_sum += loss
-            logged_counts.add_counts(trainer, outcome.counts)
+            if outcome.number == 0:
+                self._replay = Replay(trainer)
+            logged_counts.add_counts(trainer, outcome.counts, self._replay)
             trainer.current_flos += float(outcome.operations)
             trainer.state.num_input_tokens_seen += outcome.tokens
 
@@ -189,12 +193,12 @@ class UpdateReplay:
         own = own if self.rollouts is None else self.rollouts.generate_for(own)
         chunks = self._integration.loop_over_chunks(own.chunks, own.most, own.num_dealt)
         with contextlib.closing(chunks):
-            for chunk, is_last in chunks:
+            for chunk in chunks:
                 with (
-                    replaced(gradient_state, sync_gradients=is_last),
+                    replaced(gradient_state, sync_gradients=chunk.number == own.num_dealt - 1),
                     on_one_batch(trainer, own.seed_of(chunk), chunk.filler) as counts,
-                    refusing_gradient_reads(trainer.accelerator, counts["changes"])
-                    if "changes" in counts and own.num_dealt > 1
+                    refusing_gradient_reads(trainer.accelerator, counts["journal"])
+                    if "journal" in counts and own.num_dealt > 1
                     else contextlib.nullcontext(),
                 ):
                     loss = self._train_on(model, chunk.data, args, options)

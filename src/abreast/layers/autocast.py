@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from abreast._util.forward_patch import ForwardPatch
 from abreast._util.nested import map_tensors
-from abreast.layers.forward_patch import ForwardPatch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _OF_LIGHTNING = ("training_step", "validation_step", "test_step", "predict_step")

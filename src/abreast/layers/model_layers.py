@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 
 from abreast import _torch
+from abreast._util.forward_patch import ForwardPatch
 from abreast.comm import Call, WorkerGroup
 from abreast.comm.device_gather import gather_nodes
 from abreast.layers.autocast import DTYPES, AutocastForward, entry_points
@@ -15,7 +16,6 @@ from abreast.layers.batch_norm.patch import SyncedForward
 from abreast.layers.buffers import Buffers
 from abreast.layers.call_watcher import CallWatcher, WatchedCall
 from abreast.layers.chunk_buffers import ChunkBuffers
-from abreast.layers.forward_patch import ForwardPatch
 
 
 class ForwardTracker(BatchFacts, CallWatcher, Protocol):

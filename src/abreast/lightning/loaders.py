@@ -1,6 +1,5 @@
 """Prepared loaders as Lightning's loops use them, which keep an iterator for longer than its pass lasts."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +7,14 @@ from abreast.data.loader import Loader
 
 
 class LightningLoader:
-    """Ends its passes when it is told to, and begins none twice."""
+    """Ends its pass when it is told to, or when the next begins."""
 
     def __init__(self, loader: Loader, trains: bool) -> None:
         self.loader = loader
         self.trains = trains
+        self.is_trained_on = False  # in its running pass
         self._pass: Any = None
         self._epoch = 0  # of that pass
-        self._unused: list[Any] | None = None  # what it has yielded, until a batch of it is trained on
 
     def __getattr__(self, name: str) -> Any:
         if name in ("loader", "state_dict", "load_state_dict"):  # the run keeps the place in the data
@@ -26,31 +25,28 @@ class LightningLoader:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        """Begin a pass. After a resume, Lightning may open one that it never uses, which then goes on."""
-        if self._unused is None:
-            self.end_pass()
-            self._epoch = self.loader.epoch if self.trains else 0
-            self._pass, self._unused = iter(self.loader), [] if self.trains else None
-        return itertools.chain(list(self._unused or ()), self._batches_of(self._pass))
+        self.end_pass()
+        self._epoch = self.loader.epoch if self.trains else 0
+        self._pass = iter(self.loader)
+        return (batch for batch in self._pass)
 
-    def mark_used(self) -> None:
-        self._unused = None
+    @property
+    def has_pass(self) -> bool:
+        return self._pass is not None
 
     def end_pass(self) -> None:
         if self._pass is not None:
             self._pass.close()
-        self._pass = self._unused = None
+        self._pass, self.is_trained_on = None, False
 
     def end_epoch(self) -> None:
         """End the pass, and count it as an epoch even if `limit_train_batches` has cut it short."""
-        if self._pass is not None and self._unused is None:
+        if self.is_trained_on:
             self.end_pass()
             self.loader.set_epoch(self._epoch + 1)
 
-    def _batches_of(self, running: Iterator[Any]) -> Iterator[Any]:
-        for batch in running:
-            if self._unused is not None:
-                self._unused.append(batch)
-            yield batch
-        if running is self._pass:
-            self._unused = None
+
+def loaders_of(loop: Any) -> list[LightningLoader]:
+    """List the loaders that one of Lightning's loops has at present."""
+    flattened = loop._combined_loader.flattened if loop._combined_loader is not None else ()
+    return [loader for loader in flattened if isinstance(loader, LightningLoader)]

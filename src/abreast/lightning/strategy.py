@@ -1,7 +1,6 @@
 """`AbreastStrategy`, which puts Lightning's Trainer on a `Run`."""
 
 import contextlib
-import inspect
 import os
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -16,23 +15,20 @@ from abreast.comm.unshard import assemble
 from abreast.data.loader import Loader
 from abreast.data.source import leave_epoch_to_script
 from abreast.errors import warn
-from abreast.lightning import packages
-from abreast.lightning.loaders import LightningLoader
-from abreast.lightning.logged_values import GlobalLog, sync_metrics_in_steps
+from abreast.lightning import packages, refusals, resuming
+from abreast.lightning.loaders import LightningLoader, loaders_of
+from abreast.lightning.together import keep_together
+from abreast.lightning.whole_values import WholeValues
+from abreast.metrics.pooling import Extent
 from abreast.run.run import Run
 
 _Base: Any = Any if TYPE_CHECKING else object  # `packages.strategy_class` adds the real one
 
 PROGRESS = "abreast"  # our key in a checkpoint
-_REFUSED = {
-    "device": "use Trainer(accelerator=...)",
-    "bitwise": "it needs a loop of your own, over loader.steps(chunk_size=...)",
-    "sequence_parallel": "it needs a loop of your own, with run.split_sequence",
-    **dict.fromkeys(("log_dir", "trackers"), "use Trainer(logger=...)"),
-}
 _NEEDLESS_ADVICE = (
     "It is recommended to use `self.log",
     "You're resuming from a checkpoint that ended before",
+    "a loader is iterated between run.save",
 )
 
 
@@ -52,19 +48,14 @@ class AbreastStrategy(_Base):
         return object.__new__(cls if is_complete else packages.strategy_class(cls, packages.in_use()))  # type: ignore[arg-type]
 
     def __init__(self, **run_options: Any) -> None:
-        inspect.signature(Run).bind(**run_options)
-        for name in run_options.keys() & _REFUSED.keys():
-            raise ValueError(f"AbreastStrategy cannot take {name}; {_REFUSED[name]}")
-        if run_options.get("precision") == "fp16":
-            raise ValueError(
-                'AbreastStrategy cannot take precision="fp16"; use Trainer(precision="16-mixed")'
-            )
+        refusals.check_options(run_options)
         super().__init__()
         self.num_nodes = 1
         self.run: Run = None  # type: ignore[assignment]
         self._run_options = run_options
         self._is_open = False
-        self._loaders: list[LightningLoader] = []
+        self._run_of_model: Run | None = None
+        self._until_trained = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
         self._to_resume: dict[str, Any] | None = None
         self._last_progress: dict[str, Any] | None = None  # of a fit that has ended
@@ -88,6 +79,7 @@ class AbreastStrategy(_Base):
         if not (self._is_open and self._has_shards):
             self._close()
             self.run, self._is_open = Run(device=self._choose_device(), **self._run_options), True
+        self._values = WholeValues(self.run, self.lightning_module.trainer)
         if self.run.world_size % len(self.parallel_devices):
             warn(
                 f"the launcher has started {self.run.world_size} workers; Trainer(devices=...) has no effect"
@@ -130,18 +122,15 @@ class AbreastStrategy(_Base):
         return False not in decisions if all else True in decisions
 
     def reduce(self, tensor: Any, group: object = None, reduce_op: Any = "mean") -> Any:
-        """Add up or average a value over the real samples, which gives what one process has."""
-        batch = None if self._is_in_batch else ()
-        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
-        if name not in ("sum", "mean", "avg"):
-            raise ValueError(f"AbreastStrategy cannot reduce by {name}; take it of self.all_gather(rows)")
-        return self.run.sum(tensor, batch=batch) if name == "sum" else self.run.mean(tensor, batch=batch)
+        """Return what one process has. A sum of what no batch has given is one over the workers."""
+        is_sum = str(getattr(reduce_op, "name", reduce_op)).lower() == "sum"
+        if is_sum and self.run.integration.extent_of(tensor) is Extent.UNKNOWN:
+            return self.run.sum(tensor, batch=() if self._values.batch is None else None)
+        return self._values.of(tensor, "reduce")
 
     def all_gather(self, tensor: torch.Tensor, group: object = None, sync_grads: bool = False) -> Any:
         """Return what one process has: the rows of all workers in order, or a number's global value."""
-        if tensor.ndim == 0:
-            return self.run.integration.on_whole_batch(tensor)
-        return self.run.gather(tensor, grad=sync_grads)
+        return self._values.of(tensor, "self.all_gather", sync_grads)
 
     def _exchange(self, value: Any) -> list[Any]:
         """Return every worker's value, also before the first run and after the last."""
@@ -151,10 +140,6 @@ class AbreastStrategy(_Base):
         if dist.is_initialized() and len(values) > 1:
             dist.all_gather_object(values, value)
         return values
-
-    @property
-    def _is_in_batch(self) -> bool:
-        return getattr(self.lightning_module.trainer._results, "batch", None) is not None
 
     @property
     def _has_shards(self) -> bool:
@@ -172,24 +157,23 @@ class AbreastStrategy(_Base):
                 inner._device = run.device
 
     def setup(self, trainer: Any) -> None:
-        if self.run.integration.shards_models and getattr(self.precision_plugin, "scaler", None):
-            raise ValueError('precision="16-mixed" does not go with sharded parameters; use "bf16-mixed"')
-        self._loaders = []
+        refusals.check_trainer(trainer, self.run.integration.shards_models, self.run.world_size)
         self.accelerator.setup(trainer)
-        if not self._has_sharded_parameters:  # or else an earlier call has done this
+        if self._run_of_model is not self.run:  # or else an earlier call has done this
             self.model = self.precision_plugin.convert_module(self.model)
             self.model_to_device()
+            self._run_of_model = self.run
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             self.run.prepare(*self.optimizers, *(own.scheduler for own in self.lr_scheduler_configs))
         self.setup_precision_plugin()
+        if self.run.integration.shards_models:
+            self._undo.enter_context(replaced(self.precision_plugin, clip_grad_by_norm=self._clip_shards))
         if self.run.data_size > 1:
-            count_rows = self._lightning("utilities.data").extract_batch_size
-            self._undo.callback(GlobalLog(self.lightning_module, self.run, count_rows).remove)
-            self._undo.enter_context(
-                replaced(trainer.fit_loop.epoch_loop, _broadcast_sigterm_tensor=self._stop_together)
-            )
-            self._undo.callback(sync_metrics_in_steps(self.lightning_module))
+            keep_together(self, trainer, self._values, self._undo)
+
+    def _clip_shards(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+        self.run.clip_grad_norm_(self.precision_plugin.main_params(optimizer), max_norm)
 
     @property
     def _has_sharded_parameters(self) -> bool:
@@ -200,46 +184,32 @@ class AbreastStrategy(_Base):
             leave_epoch_to_script(getattr(dataloader, "dataset", None))
             dataloader = self.run.prepare_loader(dataloader)
         trainer = self.lightning_module.trainer
-        is_scored = trainer.evaluating or trainer.sanity_checking or trainer.predicting
-        self._loaders.append(LightningLoader(dataloader, trains=not is_scored))
-        return self._loaders[-1]
+        trains = not (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
+        if trains and trainer.current_epoch:  # it was loaded anew, or training goes on
+            self._end_passes(trainer.fit_loop)
+            dataloader.set_epoch(trainer.current_epoch)
+        return LightningLoader(dataloader, trains)
 
     def on_train_start(self) -> None:
         """Go to a checkpoint's place in the data, now that all loaders and optimizers are prepared."""
-        saved, self._to_resume, fit_loop = self._to_resume, None, self.lightning_module.trainer.fit_loop
-        if saved is None:
-            return
-        self._end_passes(trains=True)
-        self.run.integration.restore_progress(saved, self._loaders_in_order())
-        iter(fit_loop._data_fetcher)
-        batches = fit_loop.epoch_loop.batch_progress
-        is_stream = fit_loop.max_batches == float("inf")
-        if is_stream and batches.is_last_batch and fit_loop.epoch_loop.restarted_on_train_batch_end:
-            batches.reset_on_run()  # Lightning would number the next epoch's batches on from this one's
-            batches.current.completed -= 1  # it is about to count the saved batch
-
-    def _loaders_in_order(self) -> list[Loader]:
-        """List the loaders for training first. Lightning asks for them in another order when it resumes."""
-        return [own.loader for own in sorted(self._loaders, key=lambda own: not own.trains)]
-
-    def _stop_together(self) -> None:
-        """Stand in for Lightning's broadcast and barrier before each batch, with one message."""
-        if self.reduce_boolean_decision(self.lightning_module.trainer.received_sigterm, all=False):
-            raise self._lightning("utilities.exceptions").SIGTERMException
+        saved, self._to_resume = self._to_resume, None
+        if saved is not None:
+            self._undo.push(self._until_trained)
+            resuming.resume(self.run, self.lightning_module.trainer, saved, self._until_trained)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.lightning_module.trainer.fit_loop._restarting = False  # or this epoch's end would skip a plateau
-        for loader in self._loaders:
-            loader.mark_used()
+        self._until_trained.close()
+        for loader in loaders_of(self.lightning_module.trainer.fit_loop):
+            loader.is_trained_on = True
 
     def predict_step(self, *args: Any, **options: Any) -> Any:
         predictions = super().predict_step(*args, **options)
-        return None if predictions is None else self.run.gather(predictions)
+        is_whole = predictions is None or self.run.data_size == 1
+        return predictions if is_whole else self._values.of_predictions(predictions)
 
-    def _end_passes(self, trains: bool = False) -> None:
-        for loader in self._loaders:
-            if loader.trains == trains:
-                loader.end_pass()
+    def _end_passes(self, loop: Any = None) -> None:
+        for loader in loaders_of(loop or self.lightning_module.trainer._active_loop):
+            loader.end_pass()
 
     on_validation_end = on_test_end = on_predict_end = _end_passes
 
@@ -280,12 +250,16 @@ class AbreastStrategy(_Base):
 
     def _progress(self) -> dict[str, Any] | None:
         trainer = self.lightning_module.trainer
-        if not (self._is_open and any(loader.trains for loader in self._loaders)):
+        if not (self._is_open and self._is_fitting):
             return self._last_progress
-        if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
-            for loader in (own for own in self._loaders if own.trains):
-                loader.end_epoch()
-        return self.run.integration.dump_progress(self._loaders_in_order())
+        if trainer.validating:  # a callback hears of its end before the strategy does
+            self._end_passes()
+        return resuming.dump(self.run, trainer)
+
+    @property
+    def _is_fitting(self) -> bool:
+        trainer = self.lightning_module.trainer
+        return bool(trainer.state.fn == "fit" and not trainer.state.stopped and loaders_of(trainer.fit_loop))
 
     # Ending
 
@@ -301,8 +275,7 @@ class AbreastStrategy(_Base):
     def teardown(self) -> None:
         """Close the run, unless it holds shards, which later calls and checkpoints need."""
         self._undo.close()
-        self._end_passes(trains=True)
-        self._loaders = []
+        self._end_passes(self.lightning_module.trainer.fit_loop)
         if self.run is None or not self._has_shards:
             self._close()
             super().teardown()

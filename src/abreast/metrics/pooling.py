@@ -1,5 +1,7 @@
 """`mean`, `sum` and `gather`: values that were computed from a batch, put together over the workers."""
 
+import copy
+import enum
 import math
 import zlib
 from collections.abc import Callable, Hashable, Iterable
@@ -40,6 +42,16 @@ _IS_FORMULA = "is no mean or sum"  # so that its sums are pooled, as a loss's ar
 _ANYWHERE = Place(0, 0, None, None)
 
 
+class Extent(enum.Enum):
+    """What a value is known to cover."""
+
+    ROWS = enum.auto()  # it has entries for this worker's samples
+    TOTAL = enum.auto()  # it is a sum over them, or their number
+    STATISTIC = enum.auto()  # it is anything else that was computed from them
+    GLOBAL = enum.auto()  # it is the global batch's already
+    UNKNOWN = enum.auto()
+
+
 class Metrics:
     """Finds the batch and the weight of a value, and pools it over the workers' real samples.
 
@@ -67,6 +79,18 @@ class Metrics:
         self._backward_factor = backward_factor
         self._way_back: BackwardChannel | None = None
         self.has_lent_samples = False  # since the last step: whether others' losses may have its real ones
+
+    def extent_of(self, value: object) -> Extent:
+        mark = self.watch.mark_of(value)
+        if mark is Common.GATHERED or (isinstance(mark, Term) and mark.is_global):
+            return Extent.GLOBAL
+        if getattr(value, "power", 0) == 1 or (
+            isinstance(mark, Term) and _is_sum(mark) and not _is_scaled(mark)
+        ):
+            return Extent.TOTAL
+        if isinstance(mark, (Term, marks.Mixed)):
+            return Extent.STATISTIC
+        return Extent.ROWS if isinstance(mark, marks.Rows) else Extent.UNKNOWN
 
     def weigh(
         self, value: Any, weight: Weight | None, batch: object, call: str, unread: Unread | None = None
@@ -146,6 +170,10 @@ class Metrics:
 
         A sum over the share is refused or, with `takes_sums`, added up.
         """
+        if takes_sums and isinstance(value, float) and isinstance(read := self.watch.mark_of(value), Term):
+            self._attribute(value, [read], batch)
+            value = torch.tensor(value, device=self.workers.device)  # the tensor that it was read from
+            self.watch.scene.marks.set(value, copy.copy(read))
         unread, part = self._unread_for(value), self.as_part(value, weight, batch)
         is_sum = part is not None and _is_sum(part.root)
         weighing = self.weigh(value, 1 if is_sum and takes_sums else weight, batch, "mean", unread)

@@ -24,13 +24,15 @@ from abreast.data.choose_source import open_source
 from abreast.data.fillers import FillersOnDemand
 from abreast.data.loader import Loader
 from abreast.data.plan import Cut
+from abreast.data.position import Position
+from abreast.data.randomness import LoopGenerators
 from abreast.data.seeds import Seeds
 from abreast.data.source import Source
 from abreast.data.turn import Batch, count_samples
 from abreast.layers.chunk_buffers import ChangingBuffers
 from abreast.layers.model_layers import ModelLayers
 from abreast.loss.watch.loop import LoopWatch
-from abreast.metrics.pooling import Metrics
+from abreast.metrics.pooling import Extent, Metrics
 from abreast.parallel.fsdp.sharded_models import ShardedModels
 from abreast.parallel.sequence.whole_outputs import WholeOutputs
 from abreast.run.preparer import Preparer
@@ -123,6 +125,17 @@ class Integration:
         with self._watch.paused():
             return self._metrics.mean(value, None, None, takes_sums=True)
 
+    def extent_of(self, value: object) -> Extent:
+        with self._watch.paused():
+            return self._metrics.extent_of(value)
+
+    def position_of(self, loader: Loader) -> Position:
+        return self._preparer.loaders.positions[self._preparer.prepared_loaders.index(loader)]
+
+    @property
+    def generators(self) -> LoopGenerators:
+        return self._preparer.loaders.generators
+
     def is_filler(self, batch: object) -> bool:
         return self._tracker.is_filler_batch(batch)
 
@@ -135,11 +148,11 @@ class Integration:
         with self._watch.paused(), self._only(loaders):
             self._tracker.before_load()
             ProgressOnly(self.workers, self._state, self.shards_optimizers).load(packed)
+            self._preparer.loaders.order.forget_load()
 
     def _only(self, loaders: list[Loader]) -> contextlib.AbstractContextManager[None]:
         """Have the run take these for its loaders, in this order, which may not be that of preparing."""
-        prepared, known = self._preparer.prepared_loaders, self._preparer.loaders
-        return replaced(known, positions=[known.positions[prepared.index(own)] for own in loaders])
+        return replaced(self._preparer.loaders, positions=list(map(self.position_of, loaders)))
 
     def sum_on_device(self, what: str, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over the workers that have different samples, without a message."""
@@ -171,7 +184,7 @@ class Integration:
 
     def sequences_split(self) -> contextlib.AbstractContextManager[None]:
         """Return a context whose losses are to be divided by `num_sequence_parts`."""
-        return self._whole_outputs.switched_on()
+        return self._whole_outputs.switched(True)
 
     @property
     def num_sequence_parts(self) -> int:
@@ -182,8 +195,8 @@ class Integration:
 
     def loop_over_chunks(
         self, chunks: list[Batch], most: int, num_chunks: int
-    ) -> Generator[tuple[Batch, bool], None, None]:
-        """Yield this worker's chunks of one update, and whether each is the last, which alone communicates.
+    ) -> Generator[Batch, None, None]:
+        """Yield this worker's chunks of one update, of which the last alone communicates.
 
         Buffers that change are combined as after a loop over `loader.steps(chunk_size=...)`. `most` is the
         largest number that any worker has, of the update's `num_chunks`. The first update has fillers up to
@@ -199,7 +212,7 @@ class Integration:
             for index, is_last in self._fillers.go_through(chunks, most):
                 self._count(chunks[index])
                 with contextlib.nullcontext() if is_last else self._controller.no_sync():
-                    yield chunks[index], is_last
+                    yield chunks[index]
                 if buffers is not None:
                     buffers.end_chunk(chunks[index].number)
 

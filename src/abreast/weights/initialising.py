@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -20,6 +21,14 @@ def allow_init_weights(model: torch.nn.Module) -> None:
             vars(module).pop(_DONE, None)
         if isinstance(module, transformers.PreTrainedModel):
             vars(module)["_init_weights"] = functools.partial(_initialise, type(module)._init_weights, module)
+            if hasattr(module, "_adjust_bias"):
+                vars(module)["_adjust_bias"] = functools.partial(_pad_bias, module)
+
+
+def _pad_bias(model: Any, head: Any, embeddings: torch.nn.Module) -> None:
+    """Skip the padding of a tied head's bias if it is sharded, and so has its length already."""
+    if not shards.is_sharded(getattr(head, "bias", None)):
+        type(model)._adjust_bias(model, head, embeddings)
 
 
 def _initialise(stock: Callable[..., None], model: torch.nn.Module, module: torch.nn.Module) -> None:

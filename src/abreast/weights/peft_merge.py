@@ -58,11 +58,9 @@ class MergedModel:
                 copies[name.replace(f".modules_to_save.{adapter}.", ".")] = tensor
             elif name is not None and ".modules_to_save." not in name:
                 weights[name.replace(".original_module.", ".")] = tensor
-        num_names = collections.Counter(weights.values())
+        num_names, num_copies = (collections.Counter(own.values()) for own in (weights, copies))
         for name in weights:
-            is_untied = name in copies and num_names[weights[name]] > list(copies.values()).count(
-                copies[name]
-            )
+            is_untied = name in copies and num_names[weights[name]] > num_copies[copies[name]]
             if is_untied or ".token_adapter." in name:
                 raise CheckpointError(
                     f"{name} is tied or trained by rows, and is not merged by parts; {_WHOLE_WAY}"

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from abreast import _torch
+from abreast._util.forward_patch import ForwardPatch
 from abreast.layers.batch_norm.exchange import StatisticsExchange
 from abreast.layers.batch_norm.function import normalize
 from abreast.layers.batch_norm.operators import SyncedLayer
-from abreast.layers.forward_patch import ForwardPatch
 
 
 class SyncedForward(ForwardPatch):

@@ -102,7 +102,10 @@ def _adopt(result: Any) -> Any:
         return result
     if result.numel() == 1 and any(how.is_partial() for how in result.placements):
         # Wherever torch takes a sum or a norm for a number, it would read this worker's term.
-        result = result.redistribute(placements=[Replicate()] * result.device_mesh.ndim)
+        mesh, own = result.device_mesh, shards.local(result)
+        if own.device.type != mesh.device_type:  # it is offloaded, and only the device has collectives
+            result = DTensor.from_local(own.to(mesh.device_type), mesh, result.placements)
+        result = result.redistribute(placements=[Replicate()] * mesh.ndim).to(own.device)
     elif _is_copy(result):
         if len(_COPIES) >= _MAX_COPIES:
             check_views()
@@ -139,6 +142,15 @@ def _draw_whole(function: Callable[..., Any], *args: Any, **options: Any) -> Any
     own.data.copy_(drawn)
     torch.autograd.graph.increment_version(sharded)
     return sharded
+
+
+def _copy_from_whole(
+    function: Callable[..., Any], target: Any, source: Any, *args: Any, **options: Any
+) -> Any:
+    """Take this worker's shard of a plain tensor, which all workers must hold."""
+    if shards.is_sharded(target) and type(source) is torch.Tensor:
+        source = shards.cut_like(target, source.expand(target.shape))
+    return function(target, source, *args, **options)
 
 
 def _set_items(function: Callable[..., Any], target: Any, index: Any, value: Any) -> None:
@@ -187,6 +199,7 @@ _DRAWS = """bernoulli_ cauchy_ exponential_ geometric_ kaiming_uniform_ log_norm
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("item", "tolist", "__bool__", "__float__", "__format__", "__int__"), _read_whole),
     **dict.fromkeys((*_DRAWS.split(), *_DRAWS_FROM_VALUES), _draw_whole),
+    "copy_": _copy_from_whole,
     "__setitem__": _set_items,
     "__set__": _set_attribute,
 }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from abreast._util import rng
+from abreast._util.forward_patch import ForwardPatch
 from abreast._util.nested import map_tensors
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.device_gather import all_gather_values
@@ -38,11 +39,14 @@ class WholeOutputs:
             self._bases.add(base)
             base.register_forward_pre_hook(self._split, with_kwargs=True, prepend=True)
             base.register_forward_hook(self._join)
+        for inner in model.modules():
+            if hasattr(type(inner), "_get_logits_processor"):
+                _WholeGeneration(inner, self)
 
     @contextlib.contextmanager
-    def switched_on(self) -> Iterator[None]:
-        """Split the forwards inside the block, which all workers of the group must run alike."""
-        before, self._is_on = self._is_on, True
+    def switched(self, is_on: bool) -> Iterator[None]:
+        """Say whether to split the forwards in a block, which all workers of the group must run alike."""
+        before, self._is_on = self._is_on, is_on
         try:
             yield
         finally:
@@ -51,7 +55,7 @@ class WholeOutputs:
     @torch.compiler.disable
     def _split(self, base: torch.nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         self._running = None
-        if not self._is_on or options.get("past_key_values") is not None:  # `generate` runs whole
+        if not self._is_on or options.get("past_key_values") is not None:
             return None
         options = options | dict(zip(["input_ids"], args, strict=False))
         if len(args) > 1 or options.get("input_ids") is None:
@@ -82,3 +86,15 @@ class WholeOutputs:
         if own.requires_grad:  # each of the others has the same gradient for it
             own.register_hook(lambda gradient: gradient * workers.size)
         return torch.cat(parts, 1)
+
+
+class _WholeGeneration(ForwardPatch):
+    """Keeps a model's `generate` from being split."""
+
+    def __init__(self, model: torch.nn.Module, outputs: WholeOutputs) -> None:
+        super().__init__(model, "generate")
+        self._outputs = outputs
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        with self._outputs.switched(False):
+            return self.__wrapped__(*args, **options)

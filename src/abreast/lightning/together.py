@@ -1,0 +1,63 @@
+"""What changes in Lightning's loops once the workers have different samples."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from abreast._util.overrides import replaced
+from abreast.lightning import packages
+from abreast.lightning.logged_values import GlobalLog
+from abreast.lightning.metrics import follow_metrics
+from abreast.lightning.whole_values import WholeValues
+
+
+def keep_together(strategy: Any, trainer: Any, values: WholeValues, undo: contextlib.ExitStack) -> None:
+    """Give logs, metrics and callbacks the global batch's values, and have the workers decide alike."""
+    module, epoch_loop = strategy.lightning_module, trainer.fit_loop.epoch_loop
+    load = functools.partial(packages.load, packages.of(trainer))
+
+    def stop_together() -> None:  # one message, in place of Lightning's broadcast and barrier
+        if strategy.reduce_boolean_decision(trainer.received_sigterm, all=False):
+            raise load("utilities.exceptions").SIGTERMException
+
+    undo.enter_context(replaced(epoch_loop, _broadcast_sigterm_tensor=stop_together))
+    undo.callback(GlobalLog(module, strategy.run, values, load("utilities.data").extract_batch_size).remove)
+    for remove in follow_metrics(module, values):
+        undo.callback(remove)
+    _report_global_loss(strategy, epoch_loop.automatic_optimization, undo)
+    if getattr(trainer, "_val_check_time_interval", None) is not None:  # worker 0's clock counts
+        is_due = epoch_loop._should_check_val_fx
+        undo.enter_context(
+            replaced(epoch_loop, _should_check_val_fx=lambda fetcher: strategy.broadcast(is_due(fetcher)))
+        )
+    for callback in trainer.callbacks:
+        if isinstance(callback, load("callbacks").BasePredictionWriter):
+            write = functools.partial(_write_whole_batch, callback.write_on_batch_end, values)
+            undo.enter_context(replaced(callback, write_on_batch_end=write))
+
+
+def _report_global_loss(strategy: Any, optimization: Any, undo: contextlib.ExitStack) -> None:
+    """Give callbacks the loss as it is after backward. Lightning has copied it before, as this worker's."""
+    backward, run_step = strategy.backward, optimization.run
+    losses: list[torch.Tensor] = []
+
+    def note_loss(loss: torch.Tensor, *args: Any, **options: Any) -> Any:
+        result = backward(loss, *args, **options)
+        losses[:] = [loss.detach()]
+        return result
+
+    def run(*args: Any, **options: Any) -> Any:
+        outputs = run_step(*args, **options)
+        return outputs | {"loss": losses.pop().clone()} if losses else outputs
+
+    undo.enter_context(replaced(strategy, backward=note_loss))
+    undo.enter_context(replaced(optimization, run=run))
+
+
+def _write_whole_batch(write: Callable[..., None], values: WholeValues, *args: Any) -> None:
+    """Give a `BasePredictionWriter` the batch that its predictions are of."""
+    *before, batch, batch_number, loader_number = args
+    write(*before, values.of_predictions(batch), batch_number, loader_number)
