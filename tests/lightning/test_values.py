@@ -167,6 +167,26 @@ def test_what_is_unknown_after_a_pass_is_refused(code, message, tmp_path):
 
 
 @on(2)
+def test_a_count_of_a_pass_is_added_up_unless_it_has_a_filler(tmp_path):
+    class Counting(Plain):
+        count = 0
+
+        def validation_step(self, batch):
+            self.count += len(batch[0])
+
+        def on_validation_epoch_end(self):
+            self.log("count", self.trainer.strategy.run.sum(self.count))
+
+    def validate(count):
+        module, trainer, _ = make(lambda _: (Counting(), {}), tmp_path, {})
+        return trainer.validate(module, DataLoader(table(count), 8), verbose=False)
+
+    assert validate(19) == [{"count": 19}]
+    with pytest.raises(abreast.AbreastError, match="filler"):
+        validate(17)
+
+
+@on(2)
 @pytest.mark.parametrize("name", ["BatchSizeFinder", "WeightAveraging"])
 def test_callbacks_that_are_refused(name, tmp_path):
     settings = {"callbacks": [getattr(pl.callbacks, name)()]}

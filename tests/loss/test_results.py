@@ -270,3 +270,11 @@ def test_a_meter_takes_each_formula_over_its_whole_batch(name, skips_fillers):
     with abreast.Run() as run, torch.no_grad():
         expected = sum(METRICS[name](model(x), y, mask, model) * len(x) for x, y, mask in parts) / 16
         assert_close(measure(run), expected)
+
+
+@on(2)
+def test_a_count_of_a_loop_with_no_model_is_refused_if_it_has_a_filler():
+    with abreast.Run() as run:
+        assert run.sum(sum(len(x) for x, _ in run.prepare(DataLoader(points(19), 8)))) == 19
+        with pytest.raises(abreast.AbreastError, match="filler"):
+            run.sum(sum(len(x) for x, _ in run.prepare(DataLoader(points(17), 8))))

@@ -1,8 +1,10 @@
 """Prepared loaders as Lightning's loops use them, which keep an iterator for longer than its pass lasts."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from abreast._util.overrides import replaced
 from abreast.data.loader import Loader
 
 
@@ -50,3 +52,31 @@ def loaders_of(loop: Any) -> list[LightningLoader]:
     """List the loaders that one of Lightning's loops has at present."""
     flattened = loop._combined_loader.flattened if loop._combined_loader is not None else ()
     return [loader for loader in flattened if isinstance(loader, LightningLoader)]
+
+
+def end_passes(loop: Any) -> None:
+    for loader in loaders_of(loop):
+        loader.end_pass()
+
+
+def end_epoch_if_done(fit_loop: Any) -> None:
+    for loader in loaders_of(fit_loop) if fit_loop.epoch_loop.batch_progress.is_last_batch else ():
+        loader.end_epoch()
+
+
+def end_passes_in_time(trainer: Any, undo: contextlib.ExitStack) -> None:
+    """End passes before the hooks of an epoch's end, or those would count as part of the last batch."""
+
+    def do_before(loop: Any, name: str, action: Callable[[Any], None]) -> None:
+        stock = getattr(loop, name)
+
+        def method() -> Any:
+            action(loop)
+            return stock()
+
+        undo.enter_context(replaced(loop, **{name: method}))
+
+    val_loop = trainer.fit_loop.epoch_loop.val_loop
+    for loop in (val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        do_before(loop, "on_run_end", end_passes)
+    do_before(trainer.fit_loop, "on_advance_end", end_epoch_if_done)

@@ -16,7 +16,7 @@ from torch.utils.data import RandomSampler
 from abreast._util.overrides import replaced
 from abreast.data.position import Position
 from abreast.data.seeds import draw_seed
-from abreast.lightning.loaders import loaders_of
+from abreast.lightning.loaders import end_epoch_if_done, end_passes, loaders_of
 from abreast.run.run import Run
 
 
@@ -29,9 +29,7 @@ def dump(run: Run, trainer: Any) -> dict[str, Any]:
     validations = _validation_positions(run, trainer) if is_due else []
     begun = (run.integration.position_of(own.loader).has_begun for own in loaders_of(epoch_loop.val_loop))
     has_validated = bool(is_due) or any(begun)
-    if epoch_loop.batch_progress.is_last_batch:
-        for loader in loaders:
-            loader.end_epoch()
+    end_epoch_if_done(fit_loop)
     before = generators.outer_state()
     generator = torch.Generator().set_state(before["torch"])
     for _ in range(sum(map(_count_draws, validations))):
@@ -70,12 +68,8 @@ def resume(run: Run, trainer: Any, saved: dict[str, Any], until_trained: context
     epoch_loop, val_loop = fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop
     begin_epoch, begin_batches = fit_loop.on_advance_start, epoch_loop.on_run_start
 
-    def end_passes() -> None:
-        for loader in loaders_of(fit_loop):
-            loader.end_pass()
-
     def begin_epoch_as_saved() -> None:
-        end_passes()
+        end_passes(fit_loop)
         generators.update_outer(loaded)
         begin_epoch()
 
@@ -93,7 +87,7 @@ def resume(run: Run, trainer: Any, saved: dict[str, Any], until_trained: context
     if saved["has_validated"] and not trainer.reload_dataloaders_every_n_epochs:
         for position in _validation_positions(run, trainer):
             position.has_begun = True
-    end_passes()
+    end_passes(fit_loop)
     run.integration.restore_progress(saved["files"], [own.loader for own in loaders_of(fit_loop)])
     loaded, fit_loop._last_train_dl_reload_epoch = generators.outer_state(), saved["reloaded_at"]
     until_trained.enter_context(replaced(fit_loop, on_advance_start=begin_epoch_as_saved))

@@ -16,7 +16,7 @@ from abreast.data.loader import Loader
 from abreast.data.source import leave_epoch_to_script
 from abreast.errors import warn
 from abreast.lightning import packages, refusals, resuming
-from abreast.lightning.loaders import LightningLoader, loaders_of
+from abreast.lightning.loaders import LightningLoader, end_passes, end_passes_in_time, loaders_of
 from abreast.lightning.together import keep_together
 from abreast.lightning.whole_values import WholeValues
 from abreast.metrics.pooling import Extent
@@ -167,6 +167,7 @@ class AbreastStrategy(_Base):
             self.setup_optimizers(trainer)
             self.run.prepare(*self.optimizers, *(own.scheduler for own in self.lr_scheduler_configs))
         self.setup_precision_plugin()
+        end_passes_in_time(trainer, self._undo)
         if self.run.integration.shards_models:
             self._undo.enter_context(replaced(self.precision_plugin, clip_grad_by_norm=self._clip_shards))
         if self.run.data_size > 1:
@@ -186,7 +187,7 @@ class AbreastStrategy(_Base):
         trainer = self.lightning_module.trainer
         trains = not (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
         if trains and trainer.current_epoch:  # it was loaded anew, or training goes on
-            self._end_passes(trainer.fit_loop)
+            end_passes(trainer.fit_loop)
             dataloader.set_epoch(trainer.current_epoch)
         return LightningLoader(dataloader, trains)
 
@@ -206,12 +207,6 @@ class AbreastStrategy(_Base):
         predictions = super().predict_step(*args, **options)
         is_whole = predictions is None or self.run.data_size == 1
         return predictions if is_whole else self._values.of_predictions(predictions)
-
-    def _end_passes(self, loop: Any = None) -> None:
-        for loader in loaders_of(loop or self.lightning_module.trainer._active_loop):
-            loader.end_pass()
-
-    on_validation_end = on_test_end = on_predict_end = _end_passes
 
     # Checkpoints
 
@@ -252,8 +247,6 @@ class AbreastStrategy(_Base):
         trainer = self.lightning_module.trainer
         if not (self._is_open and self._is_fitting):
             return self._last_progress
-        if trainer.validating:  # a callback hears of its end before the strategy does
-            self._end_passes()
         return resuming.dump(self.run, trainer)
 
     @property
@@ -275,7 +268,7 @@ class AbreastStrategy(_Base):
     def teardown(self) -> None:
         """Close the run, unless it holds shards, which later calls and checkpoints need."""
         self._undo.close()
-        self._end_passes(self.lightning_module.trainer.fit_loop)
+        end_passes(self.lightning_module.trainer.fit_loop)
         if self.run is None or not self._has_shards:
             self._close()
             super().teardown()

@@ -95,8 +95,8 @@ class Results:
         """Take note of a filler whose length the script has read. Another batch may follow."""
         scene = self._scene
         self._counted_fillers = {own for own in self._counted_fillers if own.active or not is_followed}
-        if scene.current.is_filler and (scene.counts.reads or scene.has_left_torch):
-            self._counted_fillers.update(batch.origin for batch in scene.current.batches)
+        if scene.current.has_filler and (scene.counts.reads or scene.has_left_torch):
+            self._counted_fillers.update(own.origin for own in scene.current.batches if own.info.is_filler)
 
     def end_collecting(self, marks: Sequence[Mark | None] = (None,)) -> None:
         """End a look of `run.share`, if a value with these marks may have been collected over its turns."""
