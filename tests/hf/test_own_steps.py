@@ -1,6 +1,7 @@
 """What a subclass's step does to the trainer is as in one process, or refused."""
 
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -76,6 +77,26 @@ def test_what_a_step_records_or_makes_on_first_use_is_as_in_one_process(tmp_path
     check_is_stock(3, bert, tmp_path, {}, subclass=own)
 
 
+def test_a_hook_may_fill_a_list_that_the_step_empties(tmp_path):
+    def distilling(self, loss, _):
+        penalty = sum(own.square().mean() for own in self.features)
+        self.features.clear()
+        return loss + penalty
+
+    class Hooked(subclass(distilling)):
+        def train(self, **options):
+            self.features = features = []
+            self.model.classifier.register_forward_hook(lambda *call: features.append(call[-1]))
+            super().train(**options)
+
+    check_is_stock(3, bert, tmp_path, {}, subclass=Hooked, eval_strategy="no")
+
+
+class Meter:
+    def __init__(self):
+        self.count = 0
+
+
 BUILDING_ON_EARLIER = {
     "calls": ("self.calls = getattr(self, 'calls', 0) + 1", None),
     "_step": ("self._step += 1", int),
@@ -87,6 +108,11 @@ BUILDING_ON_EARLIER = {
     "counts": ("self.counts += 1", lambda: np.zeros(2)),
     "moved": ("self.moved.add_(1)", lambda: torch.zeros(2)),
     "by_class": ("self.by_class[0] += 1", lambda: [0, 0]),
+    "bank": ("self.bank.append(loss.detach()); torch.stack(self.bank)", list),
+    "head": ("self.head = self.head or torch.nn.Linear(2, 2)", lambda: None),
+    "more": ("next(self.more)", itertools.count),
+    "meter": ("self.meter.count += 1", Meter),
+    "tokens": ("self.tokens += self.accelerator.gather(loss).sum().item(); loss / self.tokens", float),
     "queue": ("self.queue = self.queue.roll(1)", lambda: torch.arange(5000)),
 }
 

@@ -56,7 +56,12 @@ class Measured(Plain):
             torchmetrics.MeanMetric(),
             torchmetrics.AUROC("binary"),
         )
+        self.metrics["signs"], self.metrics["words"] = (
+            torchmetrics.Accuracy("binary"),
+            torchmetrics.text.WordErrorRate(),
+        )
         self.error = torchmetrics.MeanAbsoluteError()
+        self.confusion = torchmetrics.ConfusionMatrix("multiclass", num_classes=3)
 
     def training_step(self, batch):
         logits = self(batch[0])
@@ -70,7 +75,7 @@ class Measured(Plain):
         self.logger.log_metrics({"seen by callbacks": outputs["loss"].item()}, self.global_step)
 
     def on_validation_start(self):
-        self.counts = torch.zeros(3, device=self.device)
+        self.counts, self.late = torch.zeros(3, device=self.device), [torchmetrics.SumMetric()]
 
     def validation_step(self, batch):
         logits, y, metrics = self(batch[0]), batch[1], self.metrics
@@ -82,11 +87,16 @@ class Measured(Plain):
         metrics["MaxMetric"].update(logits)
         metrics["weighted"].update(loss, weight=len(y))
         metrics["area"].update(logits[:, 0].sigmoid(), (y > 0).long())
+        metrics["signs"].update(logits[:, 0] + 0.5, y > 0)
+        metrics["words"].update(*([f"a {n}" for n in own.tolist()] for own in (logits.argmax(1), y)))
+        self.confusion.update(self.all_gather(logits), self.all_gather(y))
+        self.late[0].update(len(y))
         self.counts += torch.bincount(logits.argmax(1), minlength=3)
         self.log_dict({**metrics, "share": (logits.argmax(1) == y).sum() / len(y)})
 
     def on_validation_epoch_end(self):
         self.log("commonest", self.all_gather(self.counts).max())
+        self.log_dict({"confused": self.confusion.compute().sum(), "late": self.late[0].compute()})
 
 
 def test_metrics_of_all_kinds_and_what_callbacks_see(tmp_path):
@@ -201,6 +211,21 @@ class Reloaded(Plain):
         return DataLoader(table(25, self.current_epoch), 8, shuffle=True)
 
 
+class Uneven(Plain):
+    def train_dataloader(self):
+        loaders = [DataLoader(table(25), 8, shuffle=True), DataLoader(table(6, 3), 6, shuffle=True)]
+        return pl.utilities.CombinedLoader(loaders, "max_size")
+
+    def training_step(self, batches):
+        return sum(Plain.training_step(self, batch) for batch in batches if batch is not None)
+
+    def validation_step(self, batch):
+        self.log("score", Plain.training_step(self, batch))
+
+    def val_dataloader(self):
+        return DataLoader(table(17, 2), 8, sampler=torch.utils.data.SubsetRandomSampler(range(9)))
+
+
 class Persistent(Plain):
     def val_dataloader(self):
         return DataLoader(table(17, 2), 8, num_workers=1, persistent_workers=True)
@@ -214,8 +239,9 @@ class Persistent(Plain):
         (Plain, {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}),
         (Reloaded, {"reload_dataloaders_every_n_epochs": 1}),
         (Persistent, {}),
+        (Uneven, {}),
     ],
-    ids=["inside epochs", "every second", "reloaded", "persistent"],
+    ids=["inside epochs", "every second", "reloaded", "persistent", "uneven"],
 )
 def test_a_resume_from_any_step_or_validation_keeps_the_order(kind, settings, tmp_path):
     def job(folder, options, checkpoint=None):
@@ -229,3 +255,5 @@ def test_a_resume_from_any_step_or_validation_keeps_the_order(kind, settings, tm
     assert_close(call(3, job, tmp_path, {})[0], expected)
     for path in [*tmp_path.glob("scored-*"), *(tmp_path / f"step={step}.ckpt" for step in (2, 4, 5, 8))]:
         assert_close({path.name: call(2, job, tmp_path / path.stem, {}, path)[0]}, {path.name: expected})
+    for again in (tmp_path / f"step=4/step={step}.ckpt" for step in (6, 8)):
+        assert_close(call(2, job, again.with_suffix(""), {}, again)[0], expected)

@@ -6,6 +6,8 @@ is left out while no code of the script's takes part in a step, since each worke
 A worker that finds one all the same, as from a signal's handler, says so in the next reduction's header.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerControl
@@ -37,11 +39,21 @@ class SharedControl:
             return False
         if _requests(DefaultFlowCallback().on_step_end(trainer.args, trainer.state, TrainerControl())):
             return False
-        for name in _requests(trainer.control):
-            setattr(trainer.control, name, False)
+        self._hold(_requests(trainer.control))
+        return True
+
+    @contextlib.contextmanager
+    def holding_new_requests(self) -> Iterator[None]:
+        """Keep what a block requests for the next agreement, or this worker alone might leave its update."""
+        before = _requests(self._trainer.control)
+        yield
+        self._hold(_requests(self._trainer.control) - before)
+
+    def _hold(self, requests: set[str]) -> None:
+        for name in requests:
+            setattr(self._trainer.control, name, False)
             self._held.add(name)
             self._has_quiet_steps = False
-        return True
 
     def agree(self, reads_buffers: bool = False) -> bool:
         """Set the flags that any worker has set, and return whether there are any. Every worker calls it.

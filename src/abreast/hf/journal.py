@@ -1,30 +1,36 @@
 """A record of what a step reads and writes in an object's plain data, and its replay. See Note [Journal]."""
 
+import copy
 import functools
+import io
 import operator
-from collections.abc import Container
-from numbers import Number
+from collections.abc import Container, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from abreast import _torch
-from abreast._util.nested import leaves, map_tensors
+from abreast._util.nested import map_tensors
 from abreast.errors import AbreastError
-from abreast.hf.reporting_containers import CONTAINERS, Path, Reporting, plain_copy, reporting_copy
+from abreast.hf import plain_data
+from abreast.hf.reporting_containers import (
+    CONTAINERS,
+    Path,
+    Reporting,
+    plain_copy,
+    refill,
+    reporting,
+    unwrapped,
+)
 
-_ARRAYS = (np.ndarray, torch.Tensor)
-_DATA = (Number, str, np.generic, type(None), *_ARRAYS)
-_MAX_NUMEL = 4096  # an attribute with a larger array stays with its worker
 _ABSENT = object()
 
 
 class Entry(NamedTuple):
     """One thing that a step has done.
 
-    The action is "read", "read keys", "read blank" for what was None, False or missing, "set", "keep" for
-    a value that stays with its worker, with whether it replaces another, or else a container's method.
+    The action is "read", "read keys", "read blank" for what was None, a flag or missing, "set", "keep" for
+    a value that stays with its worker, or else a container's method.
     """
 
     path: Path
@@ -33,80 +39,133 @@ class Entry(NamedTuple):
     options: dict[str, Any]
 
 
+class _Kept(NamedTuple):
+    """Stands for a value that stays with its worker."""
+
+    is_change: bool
+    total: float | None  # of its tensors, if it was made on first use
+
+
 class Journal:
-    """What one micro-batch has done. After `close`, it can be sent to the other workers."""
+    """What one micro-batch has done. `close` undoes that, after which it can be sent to the other workers."""
 
     def __init__(self, target: object, exempt: Container[str]) -> None:
         self.exempt = exempt
         self.entries: list[Entry] = []
         self.objections: list[str] = []
         self._target: Any = target
-        self._seen: dict[
-            str, tuple[object, Any]
-        ] = {}  # by name: the real value, and the one that the step sees
-        self._arrays: dict[Path, tuple[Any, object]] = {}  # that it has read, and their fingerprints
+        # Empty containers, which a hook may fill through a variable before the step comes to them.
+        empty = (own for own in vars(target).values() if type(own) in CONTAINERS and not own)
+        self._at_start = {id(own): copy.copy(own) for own in empty}
+        self._attributes: dict[str, object] = {}  # that it has set, as they were
+        self._containers: dict[int, tuple[Path, Any, Any]] = {}  # that it has changed, each with a copy
+        self._arrays: dict[Path, tuple[Any, object]] = {}  # and tallies that it has read, with fingerprints
 
     def record(self, path: Path, action: str, /, *args: Any, **options: Any) -> None:
-        self.entries.append(Entry(path, action, args, options))
+        self.entries.append(Entry(path, action, plain_copy(args), options))
+
+    def before_change(self, path: Path, container: Any) -> None:
+        if id(container) not in self._containers:
+            before = self._at_start.get(id(container))
+            self._containers[id(container)] = (
+                path,
+                container,
+                copy.copy(container) if before is None else before,
+            )
 
     def get_attribute(self, name: str) -> Any:
-        real, value = self._look_up(name)
-        if value is _ABSENT:
+        try:
+            value = object.__getattribute__(self._target, name)
+        except AttributeError:
             self.record((name,), "read blank")
-            return object.__getattribute__(self._target, name)  # which raises as usual
-        if isinstance(value, (*_DATA, tuple, *CONTAINERS)):
-            value = self.hand_out((name,), value)
-            self._seen[name] = real, value
-        return value
+            raise
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.objections.append(_builds_on_earlier((name,)))
+        if plain_data.may_keep_tallies(value) and not self._has_set((name,)):
+            self._arrays.setdefault((name,), (value, plain_data.fingerprint(value)))
+        return (
+            self.hand_out((name,), value)
+            if isinstance(value, (*plain_data.DATA, tuple, *CONTAINERS))
+            else value
+        )
 
     def set_attribute(self, name: str, value: object) -> None:
-        real, before = self._look_up(name)
-        if name in self._seen and value is before:  # as after `+=` on a list
+        attributes, is_same = vars(self._target), isinstance(value, Reporting) and value.path == (name,)
+        before, attributes[name] = attributes.get(name, _ABSENT), unwrapped(value)
+        if is_same:  # as after `+=` on a list
             return
-        found = leaves(plain_copy(value))
-        is_data = all(isinstance(own, (*_DATA, *CONTAINERS)) for own in found)
-        is_data &= not any(isinstance(own, torch.nn.Parameter) for own in found)
-        if is_data and all(np.prod(getattr(own, "shape", 1)) <= _MAX_NUMEL for own in found):
-            self._seen[name] = real, value
+        if plain_data.can_travel(value):
+            self._attributes.setdefault(name, before)
             self.record((name,), "set", value)
             return
-        is_moved = (name,) in self._arrays and _are_equal(before, value)
-        is_first = before is None or before is _ABSENT
-        self.record((name,), "keep", is_data and not (is_first or is_moved))
-        vars(self._target)[name] = value  # such as a module that each worker makes on first use
+        is_first = any(entry[:2] == ((name,), "read blank") for entry in self.entries)
+        is_moved = (name,) in self._arrays and plain_data.are_equal(before, value)
+        is_change = isinstance(value, plain_data.ARRAYS) and not (is_first or is_moved)
+        self.record((name,), "keep", _Kept(is_change, plain_data.checksum(value) if is_first else None))
 
     def hand_out(self, path: Path, value: Any) -> Any:
-        """Return a container as a copy that reports here, and record the read of anything else."""
+        """Return a stand-in for a container, and record the read of anything else."""
         if type(value) in CONTAINERS:
-            return reporting_copy(value, self, path)
-        if not isinstance(value, Reporting):
-            self.record(path, "read blank" if value is None or value is False else "read")
-        if isinstance(value, _ARRAYS) and path not in self._arrays and not self._has_set(path):
-            self._arrays[path] = value, _fingerprint(value)
+            return reporting(value, self, path)
+        self.record(path, "read blank" if plain_data.is_blank(value) else "read")
+        if isinstance(value, plain_data.ARRAYS) and path not in self._arrays and not self._has_set(path):
+            self._arrays[path] = value, plain_data.fingerprint(value)
         return value
 
-    def close(self, applies_at_once: bool) -> None:
-        """Let go of the target and of graphs. With `applies_at_once`, nothing is left to replay."""
-        self.entries = [
-            entry._replace(args=map_tensors(torch.Tensor.detach, plain_copy(entry.args)))
-            for entry in self.entries
-        ]
-        if applies_at_once:
-            for entry in self.entries:
-                _apply(self._target, entry)
+    def close(self, stays_in_effect: bool) -> None:
+        """Undo the step's changes and let go of its graphs, or else leave nothing to replay."""
+        if stays_in_effect:
+            self.objections += map(_builds_on_earlier, self._depending_on_workers())
             self.entries = []
         else:
-            changed = (path for path, (own, before) in self._arrays.items() if _fingerprint(own) != before)
+            changed = (
+                path for path, (own, before) in self._arrays.items() if plain_data.fingerprint(own) != before
+            )
             self.objections += map(_builds_on_earlier, changed)
-        self._target, self._seen, self._arrays = None, {}, {}
+            self._undo()
+        detach = functools.partial(map_tensors, torch.Tensor.detach)
+        self.entries = [entry._replace(args=detach(entry.args)) for entry in self.entries]
+        self._target, self._at_start, self._attributes, self._containers, self._arrays = None, {}, {}, {}, {}
+
+    def _depending_on_workers(self) -> Iterator[Path]:
+        """In a step that gathers, find the totals that it also uses, and the lists that it appends to."""
+        totals = set()
+        for entry in self.entries:
+            if entry.action == "append" or (entry.path in totals and entry.action == "read"):
+                yield entry.path
+            if entry.action == "set" and any(own[:2] == (entry.path, "read") for own in self.entries):
+                totals.add(entry.path)
+
+    def _undo(self) -> None:
+        attributes = vars(self._target)
+        for name in self._attributes:
+            self._settle(name)
+        unchanged = set()
+        for path, container, before in self._containers.values():
+            if plain_data.has_same_items(container, before) and not self._has_set(path):
+                unchanged.add(path)
+            refill(container, type(container), before)
+        self.entries = [entry for entry in self.entries if entry.path not in unchanged or _is_read(entry)]
+        for name, before in self._attributes.items():
+            attributes.pop(name, None)
+            if before is not _ABSENT:
+                attributes[name] = before
+
+    def _settle(self, name: str) -> None:
+        """Record the last value of an attribute that was set, since a variable may have filled it.
+
+        One that was made on first use, and then changed, keeps its history, to which other steps add theirs.
+        """
+        own = [entry for entry in self.entries if entry.path[0] == name]
+        writes = [entry for entry in own if not _is_read(entry)]
+        if own[0].action == "read blank" and len(writes) > 1:
+            return
+        self.entries = [e for e in self.entries if e.path[0] != name] + list(takewhile(_is_read, own))
+        if name in vars(self._target) and plain_data.can_travel(final := vars(self._target)[name]):
+            self.record((name,), "set", final)
 
     def _has_set(self, path: Path) -> bool:
         return any(entry.action in ("set", "keep") and entry.path == path for entry in self.entries)
-
-    def _look_up(self, name: str) -> tuple[object, Any]:
-        real = vars(self._target).get(name, getattr(type(self._target), name, _ABSENT))
-        known, value = self._seen.get(name, (real, real))
-        return real, value if known is real else real
 
 
 class Replay:
@@ -123,26 +182,28 @@ class Replay:
         unseen, repeated = set(self._changed), self._repeated_beginnings(journal)
         for entry in journal.entries:
             path, action = entry.path, entry.action
-            if path in repeated and action in ("read blank", "set"):
+            if path in repeated and action in ("read blank", "set", "keep"):
                 if not isinstance(_value_at(self._target, path), CONTAINERS):  # which may have grown since
                     unseen.discard(path)
-            elif action.startswith("read"):
+            elif _is_read(entry):
                 if any(self._affects(other, entry) for other in unseen):
                     raise AbreastError(_builds_on_earlier(path))
             else:
-                if action in ("set", "keep"):
+                if action in ("set", "keep", "clear"):
                     unseen = {other for other in unseen if other[: len(path)] != path}
                 self._write(entry)
 
     def _write(self, entry: Entry) -> None:
         before = _value_at(self._target, entry.path)
-        is_blank = before is None or before is False
+        is_blank = plain_data.is_blank(before)
         if is_blank and entry.action in ("set", "setdefault"):
             self._new.setdefault(entry.path, entry.args)
         if entry.action == "set":
-            is_change = not _are_equal(before, entry.args[0])  # a move to the device is none
+            is_change = not plain_data.are_equal(before, entry.args[0])  # a move to the device is none
         elif entry.action == "keep":
-            (is_change,) = entry.args
+            is_change, total = entry.args[0]
+            if total is not None and self._new.setdefault(entry.path, entry.args) != entry.args:
+                raise AbreastError(_builds_on_earlier(entry.path))
         else:
             is_change = is_blank or entry.action != "setdefault"
         if is_change:
@@ -157,13 +218,17 @@ class Replay:
     def _repeated_beginnings(self, journal: Journal) -> set[Path]:
         """Find what a step has made on first use, just as an earlier micro-batch has already."""
         blanks = {entry.path for entry in journal.entries if entry.action == "read blank"} & self._new.keys()
-        made = [entry for entry in journal.entries if entry.action == "set" and entry.path in blanks]
-        others = {entry.path for entry in made if not _are_equal(entry.args, self._new[entry.path])}
+        made = [e for e in journal.entries if e.action in ("set", "keep") and e.path in blanks]
+        others = {entry.path for entry in made if not plain_data.are_equal(entry.args, self._new[entry.path])}
         return {entry.path for entry in made} - others
 
 
+def _is_read(entry: Entry) -> bool:
+    return entry.action.startswith("read")
+
+
 def _apply(target: object, entry: Entry) -> None:
-    if entry.action.startswith("read") or entry.action == "keep":
+    if _is_read(entry) or entry.action == "keep":
         return
     args, path, method = plain_copy(entry.args), entry.path, entry.action
     if method == "set" and len(path) == 1:
@@ -182,25 +247,9 @@ def _value_at(target: object, path: Path) -> object:
     return value
 
 
-def _are_equal(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return torch.equal(first.to(second), second)
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, dict):
-        return _are_equal(list(first.items()), list(second.items()))
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(_are_equal, first, second))
-    return bool(np.array_equal(first, second) if isinstance(first, np.ndarray) else first == second)
-
-
-def _fingerprint(array: Any) -> object:
-    return _torch.version(array) if isinstance(array, torch.Tensor) else array.tobytes()
-
-
 def _builds_on_earlier(path: Path) -> str:
     return (
         f"the step builds on self.{path[0]} as an earlier micro-batch has left it, which another worker may "
         "have had. Let the step only assign, append or call self.log, and read the results in log or in a "
-        "callback; for a count, use self.state.global_step or self.accelerator.gather"
+        "callback. Use self.state.global_step as a count, and make what the step needs before training"
     )

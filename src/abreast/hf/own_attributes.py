@@ -1,8 +1,8 @@
 """What a subclass's step does to the trainer's attributes, or asks of `.grad`, on one worker's micro-batch.
 
-Note [Journal]: a step changes only copies of the trainer's plain data, and its reads and writes go into a
-journal. All workers then replay the journals in the order of the micro-batches. That is what one process
-would do, unless a step has read something that an earlier micro-batch has changed, which is refused.
+Note [Journal]: a step's reads and writes of the trainer's plain data go into a journal, and are then undone.
+All workers replay the journals in the order of the micro-batches. That is what one process would do, unless
+a step has read something that an earlier micro-batch has changed, which is refused.
 """
 
 import contextlib
@@ -57,11 +57,11 @@ def _journal_for(trainer: object, name: str) -> Journal | None:
 
 @contextlib.contextmanager
 def following(trainer: Any, is_trl: bool) -> Iterator[Journal]:
-    """Keep a journal of a block. One that gathers runs alike on all workers, and so takes effect at once."""
+    """Keep a journal of a block. One that gathers runs alike on all workers, and so stays in effect."""
     journal, num_gathers = Journal(trainer, _OF_TRL if is_trl else ()), trainer.accelerator.num_gathers
     with replaced(trainer, _journal=journal):
         yield journal
-    journal.close(applies_at_once=trainer.accelerator.num_gathers > num_gathers)
+    journal.close(stays_in_effect=trainer.accelerator.num_gathers > num_gathers)
 
 
 class _GradientReads(TorchFunctionMode):

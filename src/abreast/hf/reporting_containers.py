@@ -1,10 +1,15 @@
-"""Copies of lists, dicts, sets and deques that tell a journal what is done with them. See Note [Journal]."""
+"""Stand-ins for lists, dicts, sets and deques that report what is done with them. See Note [Journal]."""
 
 import collections
 import copy
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
+
+import torch
+
+from abreast import _torch
+from abreast._util.nested import tensors_in
 
 Path = tuple[Any, ...]  # the name of an attribute, and the keys that lead into it
 
@@ -20,41 +25,55 @@ class Listener(Protocol):
 
     def hand_out(self, path: Path, value: Any) -> Any: ...
 
+    def before_change(self, path: Path, container: Any) -> None: ...
+
 
 class Reporting:
-    """The base of such a copy, in front of the container's own class, which is `plain`."""
+    """Passes each call on to the `original`. It is of that class too, with the same items, for code in C."""
 
-    plain: Any
+    plain: Any  # that class
+    original: Any
     listener: Listener
     path: Path
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         return cls.plain(*args, **options)  # for code that makes another container of the same type
 
+    def change(self, path: Path, action: str, make: Callable[[], Any], *args: Any, **options: Any) -> Any:
+        self.listener.before_change(self.path, self.original)
+        self.listener.record(path, action, *args, **options)
+        result = make()
+        self.mirror()
+        return self if result is self.original else result
+
+    def mirror(self) -> None:
+        refill(self, self.plain, self.original)
+        last = self.original[-1] if self.plain is list and self.original else None
+        if type(last) is torch.Tensor:  # `torch.cat` reads a list through none of its methods
+            witness: Any = last.as_subclass(_Witness)
+            witness.report = functools.partial(self.listener.record, self.path, "read")
+            self.plain.__setitem__(self, -1, witness)
+
     def __getitem__(self, key: Any) -> Any:
-        value = self.plain.__getitem__(self, key)
-        if isinstance(key, slice) or (isinstance(key, int) and key < 0 and not isinstance(self, dict)):
-            self.listener.record(self.path, "read")
-            return value
-        value = self.listener.hand_out((*self.path, key), value)
-        if isinstance(value, Reporting):
-            self.plain.__setitem__(self, key, value)
-        return value
+        if self.plain in _DICTS or (isinstance(key, int) and key >= 0):
+            return self.listener.hand_out((*self.path, key), self.original[key])
+        self.listener.record(self.path, "read")
+        return self.original[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        assign = functools.partial(self.original.__setitem__, key, value := unwrapped(value))
         if isinstance(key, slice):
-            self.listener.record(self.path, "__setitem__", key, value)
+            self.change(self.path, "__setitem__", assign, key, value)
         else:
-            self.listener.record((*self.path, key), "set", value)
-        self.plain.__setitem__(self, key, value)
+            self.change((*self.path, key), "set", assign, value)
 
     def __contains__(self, item: Any) -> bool:
         self.listener.record(self.path, "read")
-        return bool(self.plain.__contains__(self, item))
+        return item in self.original
 
     def copy(self) -> Any:
         self.listener.record(self.path, "read")
-        return plain_copy(self)
+        return copy.copy(self.original)
 
     __copy__ = copy
 
@@ -64,24 +83,20 @@ class Reporting:
 
 class _ReportingDict(Reporting):
     def __contains__(self, key: Any) -> bool:
-        if not (is_there := self.plain.__contains__(self, key)):
+        if key not in self.original:
             self.listener.record((*self.path, key), "read blank")
-        return bool(is_there)
+        return key in self.original
 
-    def __missing__(self, key: Any) -> Any:
-        """Make a `defaultdict`'s entry with no record, since the replay makes it too."""
-        if (factory := getattr(self, "default_factory", None)) is not None:
-            return self.plain.setdefault(self, key, factory())
-        self.listener.record((*self.path, key), "read blank")
-        return self.plain()[key]
+    def __getitem__(self, key: Any) -> Any:
+        if self.plain is collections.defaultdict and key not in self.original:
+            self.listener.before_change(self.path, self.original)  # the replay makes the entry too
+        return super().__getitem__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
-        self.listener.record((*self.path, key), "setdefault", default)
-        if not self.plain.__contains__(self, key):
-            self.plain.__setitem__(self, key, default)
+        self.change((*self.path, key), "setdefault", lambda: self.original.setdefault(key, default), default)
         return self[key]
 
     def update(self, *args: Any, **options: Any) -> None:
@@ -96,55 +111,70 @@ class _ReportingDict(Reporting):
         return [value for _, value in self.items()]
 
 
-def reporting_copy(container: Any, listener: Listener, path: Path) -> Any:
+class _Witness(torch.Tensor):
+    """An item that reports when torch uses it."""
+
+    report: Callable[[], None]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.without_subclasses():
+            mirrored = [list.copy(own) if isinstance(own, list) else own for own in args]
+            for tensor in tensors_in([mirrored, kwargs]):
+                if isinstance(tensor, _Witness):
+                    tensor.report()
+            return function(*args, **(kwargs or {}))
+
+
+def reporting(container: Any, listener: Listener, path: Path) -> Any:
     plain: Any = type(container)
-    result = _fill(plain.__new__(_reporting_class(plain)), plain, container)
-    result.listener, result.path = listener, path
+    result = plain.__new__(_reporting_class(plain))
+    result.original, result.listener, result.path = container, listener, path
+    result.mirror()
     return result
+
+
+def unwrapped(value: Any) -> Any:
+    return value.original if isinstance(value, Reporting) else value
 
 
 def plain_copy(value: Any) -> Any:
     """Copy nested containers as plain ones, and share their other items."""
-    plain = value.plain if isinstance(value, Reporting) else type(value)
-    if plain is tuple:
+    if type(value := unwrapped(value)) is tuple:
         return tuple(map(plain_copy, value))
-    if plain not in CONTAINERS:
+    if type(value) not in CONTAINERS:
         return value
-    result = _fill(plain(), plain, value)
-    if plain is not set:
-        for key in list(result) if plain in _DICTS else range(len(result)):
+    result = copy.copy(value)
+    if type(value) is not set:
+        for key in list(result) if isinstance(result, dict) else range(len(result)):
             result[key] = plain_copy(result[key])
     return result
 
 
-def _fill(empty: Any, plain: Any, source: Any) -> Any:
-    """Give a new container the items and settings of another, without reporting on either."""
+def refill(target: Any, plain: Any, source: Any) -> None:
+    """Give a container of the class `plain`, or of a subclass, just the items of another."""
+    plain.clear(target)
     if plain in _DICTS:
-        if plain is collections.defaultdict:
-            empty.default_factory = source.default_factory
-        for key in list(plain.__iter__(source)):
-            plain.__setitem__(empty, key, dict.__getitem__(source, key))
+        for key, value in source.items():
+            plain.__setitem__(target, key, value)
     else:
-        limit = (source.maxlen,) if plain is collections.deque else ()
-        plain.__init__(empty, plain.__iter__(source), *limit)
-    return empty
+        (set.update if plain is set else plain.extend)(target, source)
 
 
 @functools.cache
 def _reporting_class(plain: type) -> Any:
-    def reporting(name: str) -> Callable[..., Any]:
-        def method(self: Any, *args: Any, **options: Any) -> Any:
+    def passed_on(name: str) -> Callable[..., Any]:
+        def method(self: Reporting, *args: Any, **options: Any) -> Any:
             if name in ("extend", "update", "__iadd__"):  # it may be given a generator
                 args = tuple(map(list, args))
+            call = functools.partial(getattr(self.original, name), *map(unwrapped, args), **options)
             if name not in _WRITES:
                 is_of_keys = plain in _DICTS and name in ("keys", "__iter__", "__len__")
                 self.listener.record(self.path, "read keys" if is_of_keys else "read")
-            if name not in _READS:
-                self.listener.record(self.path, name, *args, **options)
-            return getattr(plain, name)(self, *args, **options)
+            return call() if name in _READS else self.change(self.path, name, call, *args, **options)
 
         return method
 
     base = _ReportingDict if plain in _DICTS else Reporting
     names = [name for name in (*_READS, *_WRITES, *_BOTH) if hasattr(plain, name) and name not in vars(base)]
-    return type(plain.__name__, (base, plain), {"plain": plain} | {name: reporting(name) for name in names})
+    return type(plain.__name__, (base, plain), {"plain": plain} | {name: passed_on(name) for name in names})

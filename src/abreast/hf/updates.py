@@ -147,7 +147,8 @@ class UpdateReplay:
             return self._stock["training_step"](model, inputs, *args, **options)  # type: ignore[no-any-return]
         self._num_ahead -= 1
         if inputs.number == 0:
-            self._untold.append(self._train_on_chunks(model, args, options))
+            with self.control.holding_new_requests():
+                self._untold.append(self._train_on_chunks(model, args, options))
             if not self.control.is_quiet and self._has_tallies():
                 self._exchange()
         self._add_up()

@@ -15,6 +15,7 @@ class LightningLoader:
         self.loader = loader
         self.trains = trains
         self.is_trained_on = False  # in its running pass
+        self.is_used_up = False  # before a resume, in an epoch that other loaders go on with
         self._pass: Any = None
         self._epoch = 0  # of that pass
 
@@ -28,13 +29,12 @@ class LightningLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self.end_pass()
+        if self.is_used_up:
+            self.is_used_up = False
+            return iter(())
         self._epoch = self.loader.epoch if self.trains else 0
         self._pass = iter(self.loader)
         return (batch for batch in self._pass)
-
-    @property
-    def has_pass(self) -> bool:
-        return self._pass is not None
 
     def end_pass(self) -> None:
         if self._pass is not None:
@@ -43,7 +43,7 @@ class LightningLoader:
 
     def end_epoch(self) -> None:
         """End the pass, and count it as an epoch even if `limit_train_batches` has cut it short."""
-        if self.is_trained_on:
+        if self.is_trained_on and self._pass is not None:
             self.end_pass()
             self.loader.set_epoch(self._epoch + 1)
 

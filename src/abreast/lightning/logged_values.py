@@ -53,8 +53,6 @@ class GlobalLog(ForwardPatch):
         if self._values.batch is None and extent is not Extent.TOTAL:
             self._check_is_common(name, value)
             return value
-        if isinstance(value, torch.Tensor) and not value.is_floating_point():
-            value = value.to(torch.get_default_dtype())
         return self._values.of_statistic(value)
 
     def _check_is_common(self, name: str, value: Any) -> None:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler
 
 from abreast._util.overrides import replaced
 from abreast.data.position import Position
@@ -31,10 +30,7 @@ def dump(run: Run, trainer: Any) -> dict[str, Any]:
     has_validated = bool(is_due) or any(begun)
     end_epoch_if_done(fit_loop)
     before = generators.outer_state()
-    generator = torch.Generator().set_state(before["torch"])
-    for _ in range(sum(map(_count_draws, validations))):
-        draw_seed(generator)
-    generators.update_outer({"torch": generator.get_state()})
+    generators.update_outer({"torch": _after_passes(before["torch"], validations)})
     try:
         files = run.integration.dump_progress([own.loader for own in loaders])
     finally:
@@ -55,11 +51,17 @@ def _validation_positions(run: Run, trainer: Any) -> list[Position]:
     return [run.integration.position_of(own.loader) for own in loaders_of(val_loop)]
 
 
-def _count_draws(position: Position) -> int:
-    """Count the seeds that a DataLoader draws from torch's generator in its next pass."""
-    source, sampler = position.source, position.source.loader.sampler
-    for_workers = source.own_generator is None and source.takes_base_seed(position.has_begun)
-    return for_workers + (isinstance(sampler, RandomSampler) and sampler.generator is None)
+def _after_passes(state: torch.Tensor, positions: list[Position]) -> torch.Tensor:
+    """Return the state of torch's generator after a pass over each of some loaders."""
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(state)
+        for position in positions:
+            source, sampler = position.source, position.source.loader.sampler
+            if source.own_generator is None and source.takes_base_seed(position.has_begun):
+                draw_seed(torch.default_generator)
+            if getattr(sampler, "generator", False) is None:
+                next(iter(sampler), None)
+        return torch.get_rng_state()
 
 
 def resume(run: Run, trainer: Any, saved: dict[str, Any], until_trained: contextlib.ExitStack) -> None:
@@ -71,6 +73,11 @@ def resume(run: Run, trainer: Any, saved: dict[str, Any], until_trained: context
     def begin_epoch_as_saved() -> None:
         end_passes(fit_loop)
         generators.update_outer(loaded)
+        epochs = fit_loop.epoch_progress.current
+        if fit_loop.restarted_mid_epoch and epochs.ready == epochs.processed:  # it was saved at a last batch
+            fit_loop.reset_restart_stage()
+        for own in loaders_of(fit_loop) if fit_loop._combined_loader._mode == "max_size" else ():
+            own.is_used_up = own.loader.epoch > trainer.current_epoch
         begin_epoch()
 
     def begin_batches_with_a_new_pass(fetcher: Any) -> None:
@@ -97,6 +104,8 @@ def resume(run: Run, trainer: Any, saved: dict[str, Any], until_trained: context
         until_trained.enter_context(replaced(val_loop, **{name: method}))
     until_trained.callback(setattr, fit_loop, "_restarting", False)  # or the epoch's end would skip a plateau
 
+    for callback in trainer.checkpoint_callbacks:  # or it would save this step again, inside an accumulation
+        callback._last_global_step_saved = trainer.global_step
     batches, is_stream = epoch_loop.batch_progress, fit_loop.max_batches == float("inf")
     if is_stream and batches.is_last_batch and epoch_loop.restarted_on_train_batch_end:
         batches.reset_on_run()  # Lightning would number the next epoch's batches on from this one's

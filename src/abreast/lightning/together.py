@@ -25,8 +25,7 @@ def keep_together(strategy: Any, trainer: Any, values: WholeValues, undo: contex
 
     undo.enter_context(replaced(epoch_loop, _broadcast_sigterm_tensor=stop_together))
     undo.callback(GlobalLog(module, strategy.run, values, load("utilities.data").extract_batch_size).remove)
-    for remove in follow_metrics(module, values):
-        undo.callback(remove)
+    follow_metrics([module, *trainer.callbacks], values, undo)
     _report_global_loss(strategy, epoch_loop.automatic_optimization, undo)
     if getattr(trainer, "_val_check_time_interval", None) is not None:  # worker 0's clock counts
         is_due = epoch_loop._should_check_val_fx

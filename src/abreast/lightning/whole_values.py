@@ -25,7 +25,7 @@ class WholeValues:
     def __init__(self, run: Run, trainer: Any) -> None:
         self._run = run
         self._trainer = trainer
-        self._first_sizes: dict[object, tuple[int, bool]] = {}  # and whether the share had several rows then
+        self._first_sizes: dict[str, tuple[int, bool]] = {}  # and whether the share had several rows then
 
     @property
     def batch(self) -> Any:
@@ -53,9 +53,23 @@ class WholeValues:
         is_length = isinstance(value, int) and self._run.integration.extent_of(value) is Extent.TOTAL
         if is_length or self.batch is None:
             return self._run.sum(value).detach()
+        if isinstance(value, torch.Tensor) and not value.is_floating_point():
+            value = value.to(torch.get_default_dtype())
         return self._run.integration.on_whole_batch(value)
 
-    def weight_of(self, key: object, given: Any, count_rows: Callable[[object], int] = count_samples) -> int:
+    def of_count(self, number: int) -> int:
+        """Add up a whole number that is the share's length or differs by worker. Any other is a constant."""
+        own = None if self.is_on_a_filler else (number, number == count_samples(self.batch))
+        numbers, are_lengths = zip(*filter(None, self._run.integration.exchange("a count", own)), strict=True)
+        return int(sum(numbers) if all(are_lengths) or len(set(numbers)) > 1 else numbers[0])
+
+    def counts_here(self, rows: object) -> bool:
+        """Say whether this worker is the one to count some rows, which all may have if they were gathered."""
+        if self._run.integration.extent_of(rows) is Extent.GLOBAL:
+            return self._run.data_rank == 0
+        return not self.is_on_a_filler
+
+    def weight_of(self, key: str, given: Any, count_rows: Callable[[object], int]) -> int:
         """Return the weight of this batch in an epoch's mean, for which the script may have `given` one.
 
         That is added up like a count. One that has stayed the same while the share has not is a constant,
