@@ -1,5 +1,8 @@
 """Logs, metrics, callbacks and predictions under `AbreastStrategy` have one process's values, or raise."""
 
+import contextlib
+import signal
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -257,3 +260,22 @@ def test_a_resume_from_any_step_or_validation_keeps_the_order(kind, settings, tm
         assert_close({path.name: call(2, job, tmp_path / path.stem, {}, path)[0]}, {path.name: expected})
     for again in (tmp_path / f"step=4/step={step}.ckpt" for step in (6, 8)):
         assert_close(call(2, job, again.with_suffix(""), {}, again)[0], expected)
+
+
+@slow
+def test_a_signal_to_one_worker_stops_all_at_one_batch(tmp_path):
+    class Signalled(Plain):
+        def on_train_batch_start(self, *_):
+            if (self.global_rank, self.global_step, self.trainer.ckpt_path) == (2, 5, None):
+                signal.raise_signal(signal.SIGTERM)
+
+    def job(options, checkpoint=None):
+        own = {"max_epochs": 3, "callbacks": [pl.callbacks.OnExceptionCheckpoint(tmp_path)]}
+        module, trainer, _ = make(lambda _: (Signalled(), own), tmp_path, options, enable_checkpointing=True)
+        with contextlib.suppress(SystemExit):
+            trainer.fit(module, ckpt_path=checkpoint)
+        return trainer.global_step, module.state_dict()
+
+    expected = in_one_process(job, None)
+    assert [step for step, _ in call(3, job, {})] == [6] * 3
+    assert_close(call(2, job, {}, tmp_path / "on_exception.ckpt")[0], expected)

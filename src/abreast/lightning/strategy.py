@@ -252,7 +252,7 @@ class AbreastStrategy(_Base):
     @property
     def _is_fitting(self) -> bool:
         trainer = self.lightning_module.trainer
-        return bool(trainer.state.fn == "fit" and not trainer.state.stopped and loaders_of(trainer.fit_loop))
+        return bool(trainer.state.fn == "fit" and not trainer.state.finished and loaders_of(trainer.fit_loop))
 
     # Ending
 

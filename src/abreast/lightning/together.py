@@ -19,11 +19,8 @@ def keep_together(strategy: Any, trainer: Any, values: WholeValues, undo: contex
     module, epoch_loop = strategy.lightning_module, trainer.fit_loop.epoch_loop
     load = functools.partial(packages.load, packages.of(trainer))
 
-    def stop_together() -> None:  # one message, in place of Lightning's broadcast and barrier
-        if strategy.reduce_boolean_decision(trainer.received_sigterm, all=False):
-            raise load("utilities.exceptions").SIGTERMException
-
-    undo.enter_context(replaced(epoch_loop, _broadcast_sigterm_tensor=stop_together))
+    if trainer.state.fn == "fit":
+        _stop_together(strategy, trainer, load("utilities.exceptions").SIGTERMException, undo)
     undo.callback(GlobalLog(module, strategy.run, values, load("utilities.data").extract_batch_size).remove)
     follow_metrics([module, *trainer.callbacks], values, undo)
     _report_global_loss(strategy, epoch_loop.automatic_optimization, undo)
@@ -36,6 +33,28 @@ def keep_together(strategy: Any, trainer: Any, values: WholeValues, undo: contex
         if isinstance(callback, load("callbacks").BasePredictionWriter):
             write = functools.partial(_write_whole_batch, callback.write_on_batch_end, values)
             undo.enter_context(replaced(callback, write_on_batch_end=write))
+
+
+def _stop_together(
+    strategy: Any, trainer: Any, error: type[BaseException], undo: contextlib.ExitStack
+) -> None:
+    """Have a SIGTERM to any worker travel in the next reduction, and stop all before the following batch."""
+    integration, connector = strategy.run.integration, trainer._signal_connector
+    heard: list[int] = []
+
+    def hear(number: int, frame: object) -> None:
+        if not heard and strategy.launcher is not None:
+            strategy.launcher.kill(number)  # which passes the signal on
+        heard.append(number)
+
+    def stop_if_any_has_heard() -> None:
+        if integration.saw_a_hand:
+            connector.received_sigterm = True
+            raise error
+
+    integration.raise_hand_when(lambda: bool(heard))
+    undo.enter_context(replaced(connector, _sigterm_notifier_fn=hear))
+    undo.enter_context(replaced(trainer.fit_loop.epoch_loop, _broadcast_sigterm_tensor=stop_if_any_has_heard))
 
 
 def _report_global_loss(strategy: Any, optimization: Any, undo: contextlib.ExitStack) -> None:
