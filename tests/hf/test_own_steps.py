@@ -108,6 +108,7 @@ BUILDING_ON_EARLIER = {
     "counts": ("self.counts += 1", lambda: np.zeros(2)),
     "moved": ("self.moved.add_(1)", lambda: torch.zeros(2)),
     "by_class": ("self.by_class[0] += 1", lambda: [0, 0]),
+    "turn": ("self.turn = not self.turn", bool),
     "bank": ("self.bank.append(loss.detach()); torch.stack(self.bank)", list),
     "head": ("self.head = self.head or torch.nn.Linear(2, 2)", lambda: None),
     "more": ("next(self.more)", itertools.count),

@@ -59,19 +59,17 @@ class Journal:
         self._at_start = {id(own): copy.copy(own) for own in empty}
         self._attributes: dict[str, object] = {}  # that it has set, as they were
         self._containers: dict[int, tuple[Path, Any, Any]] = {}  # that it has changed, each with a copy
-        self._arrays: dict[Path, tuple[Any, object]] = {}  # and tallies that it has read, with fingerprints
+        self._arrays: dict[Path, tuple[Any, object]] = {}  # and tallies, each with its first fingerprint
 
     def record(self, path: Path, action: str, /, *args: Any, **options: Any) -> None:
         self.entries.append(Entry(path, action, plain_copy(args), options))
 
     def before_change(self, path: Path, container: Any) -> None:
         if id(container) not in self._containers:
-            before = self._at_start.get(id(container))
-            self._containers[id(container)] = (
-                path,
-                container,
-                copy.copy(container) if before is None else before,
+            before = (
+                self._at_start[id(container)] if id(container) in self._at_start else copy.copy(container)
             )
+            self._containers[id(container)] = path, container, before
 
     def get_attribute(self, name: str) -> Any:
         try:
@@ -83,11 +81,8 @@ class Journal:
             self.objections.append(_builds_on_earlier((name,)))
         if plain_data.may_keep_tallies(value) and not self._has_set((name,)):
             self._arrays.setdefault((name,), (value, plain_data.fingerprint(value)))
-        return (
-            self.hand_out((name,), value)
-            if isinstance(value, (*plain_data.DATA, tuple, *CONTAINERS))
-            else value
-        )
+        is_data = isinstance(value, (*plain_data.DATA, tuple, *CONTAINERS))
+        return self.hand_out((name,), value) if is_data else value
 
     def set_attribute(self, name: str, value: object) -> None:
         attributes, is_same = vars(self._target), isinstance(value, Reporting) and value.path == (name,)
@@ -118,10 +113,9 @@ class Journal:
             self.objections += map(_builds_on_earlier, self._depending_on_workers())
             self.entries = []
         else:
-            changed = (
-                path for path, (own, before) in self._arrays.items() if plain_data.fingerprint(own) != before
-            )
-            self.objections += map(_builds_on_earlier, changed)
+            for path, (value, before) in self._arrays.items():
+                if plain_data.fingerprint(value) != before:
+                    self.objections.append(_builds_on_earlier(path))
             self._undo()
         detach = functools.partial(map_tensors, torch.Tensor.detach)
         self.entries = [entry._replace(args=detach(entry.args)) for entry in self.entries]
@@ -174,6 +168,9 @@ class Replay:
     def __init__(self, target: object) -> None:
         self._target = target
         self._changed: set[Path] = set()
+        # Flags that steps have turned. One that is turned again marks no first use.
+        self._turned: set[Path] = vars(target).setdefault("_turned_flags", set())
+        self._turned_earlier = frozenset(self._turned)
         self._new: dict[Path, tuple[Any, ...]] = {}  # what was blank, and the arguments that it was set with
 
     def apply(self, journal: Journal) -> None:
@@ -220,7 +217,8 @@ class Replay:
         blanks = {entry.path for entry in journal.entries if entry.action == "read blank"} & self._new.keys()
         made = [e for e in journal.entries if e.action in ("set", "keep") and e.path in blanks]
         others = {entry.path for entry in made if not plain_data.are_equal(entry.args, self._new[entry.path])}
-        return {entry.path for entry in made} - others
+        self._turned.update(entry.path for entry in made if isinstance(entry.args[0], bool))
+        return {entry.path for entry in made} - others - self._turned_earlier
 
 
 def _is_read(entry: Entry) -> bool:
