@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils.data import DataLoader
 
 import abreast
@@ -105,6 +106,7 @@ def trace(workload, contender, num_workers, micro_batches=1):
     make_model, share = WORKLOADS[workload]
     torch.set_default_dtype(torch.float32)
     gc.collect()
+    _clear_sharding_prop_cache()  # it would keep the process groups of an earlier job
     with mirror.job_of(num_workers), tracing() as entries:
         with torch.device("sim"):
             model = make_model()

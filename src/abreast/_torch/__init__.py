@@ -23,6 +23,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_add_ = torch._foreach_add_
 foreach_mul_ = torch._foreach_mul_
 without_subclasses = torch._C.DisableTorchFunctionSubclass  # inside it, no tensor's `__torch_function__` runs
+without_overrides = torch._C.DisableTorchFunction  # nor that of any mode
 
 _ONEDNN_ELEMENTS = 1 << 17  # below this, setting a product up costs more than it saves
 

@@ -53,7 +53,8 @@ class _Reporting:
                 is_inspected = not torch.compiler.is_dynamo_compiling() and _torch.compiler.is_at_work()
                 return args[0].dtype if is_inspected else torch.float32
             if getattr(function, "__name__", "").startswith(_METADATA) and function not in _VIEW_GETTERS:
-                return function(*args, **kwargs)
+                with _torch.without_overrides():  # under a mode, the compiler would come back here for ever
+                    return function(*args, **kwargs)
             if function == fsdp.GET_DATA:  # so that a change through it shows in the weight's version
                 function = torch.Tensor.detach
             if NarrowWeight in types and not _is_cast_anyway(function, [*args, *kwargs.values()]):
