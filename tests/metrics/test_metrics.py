@@ -137,6 +137,7 @@ def test_a_value_whose_average_depends_on_the_workers_is_refused(statistic, cure
 
 @on(3)
 def test_a_percentage_is_a_mean():
+    """With no float64 model, sums travel on a device as float32."""
     with abreast.Run() as run:
         for x in run.prepare_loader(DataLoader(torch.arange(7), 7)):
-            assert_close(run.mean((x > 1).double().sum() * (100.0 / x.size(0))).item(), 500 / 7)
+            assert_close(run.mean((x > 1).double().sum() * (100.0 / x.size(0))).item(), 500 / 7, 1e-5)

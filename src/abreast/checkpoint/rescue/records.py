@@ -66,6 +66,7 @@ class Record:
         values = (value for own in states if isinstance(own, dict) for value in own.values())
         self._stepped = {id(own): own for own in values if torch.is_tensor(own) and not own.is_sparse}
         self._shared: dict[int, torch.Tensor] = {}  # the other large tensors
+        self._cloned: list[tuple[torch.Tensor, torch.Tensor]] = []  # on a device, each with its copy
         with torch.no_grad():
             self.state = self._kept(source.collect_alone())
             if staging is not None:
@@ -83,6 +84,11 @@ class Record:
         is_same = self._versions == self._read_versions()
         return is_same and all(torch.equal(now, then) for now, then in self._probes)
 
+    def is_current(self) -> bool:
+        """Say whether its copies are up to date too. A device has no sign of a change through `.data`."""
+        starts = ([as_bytes(own.detach())[:64] for own in side] for side in zip(*self._cloned, strict=True))
+        return self.is_intact() and (not self._cloned or torch.equal(*map(torch.cat, starts)))
+
     def _kept(self, value: Any) -> Any:
         if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
             return value
@@ -91,7 +97,10 @@ class Record:
                 return value
             is_steady = isinstance(value, torch.nn.Parameter) or shards.is_sharded(value)
             if value.is_sparse or not (is_steady or value.nbytes > SMALL_BYTES):
-                return value.clone()
+                clone = value.clone()
+                if not (value.is_cpu or value.is_sparse) and value.is_contiguous():
+                    self._cloned.append((value, clone))
+                return clone
             return self._shared.setdefault(id(value), value)
         if type(value) is dict:
             if all(id(item) in self._stepped for item in value.values()):
@@ -193,7 +202,7 @@ class Records(Observer):
         signs = self._read_signs()
         if self._early is not None:
             (early, early_signs), self._early = self._early, None
-            if late := _changed(early_signs, signs) or (set() if early.is_intact() else {"weights"}):
+            if late := _changed(early_signs, signs) or (set() if early.is_current() else {"tensors"}):
                 self._copy_before_such(f"changes {min(late)} after a collective")
         changed = _changed(self._signs or {}, signs)
         self._always_changed = changed if self._always_changed is None else changed & self._always_changed
