@@ -252,6 +252,6 @@ def test_post_training_ends_at_the_same_model_when_it_is_resumed_on_another_coun
 
     expected = weights_after(2)
     shutil.rmtree(tmp_path / "grpo-checkpoints")
-    assert_close(weights_after(1), expected, 1e-3)
+    assert_close(weights_after(1), expected, 1e-5)
     before = load_file(tmp_path / "dpo/model.safetensors")
     assert before.keys() == expected.keys() and not all(before[name].equal(expected[name]) for name in before)
