@@ -27,6 +27,7 @@ def uneven(data="list"):
 @pytest.mark.parametrize(
     "data", [pytest.param(data, marks=() if data == "datasets" else slow) for data in DATA]
 )
+@pytest.mark.slow
 def test_a_long_micro_batch_has_a_worker_to_itself(data, tmp_path):
     def widths():
         trainer, seen = build(functools.partial(uneven, data), tmp_path, **SETTINGS), []
@@ -71,6 +72,7 @@ needs_rebalance = pytest.mark.skipif(
         pytest.param(causal, 3, {"shard_parameters": True}, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_batch_rebalance(script, workers, run_options, tmp_path):
     same_as_stock(script, tmp_path, workers, run_options, train_sampling_strategy="batch_rebalance")
 

@@ -77,6 +77,7 @@ def test_what_a_step_records_or_makes_on_first_use_is_as_in_one_process(tmp_path
     check_is_stock(3, bert, tmp_path, {}, subclass=own)
 
 
+@pytest.mark.slow
 def test_a_hook_may_fill_a_list_that_the_step_empties(tmp_path):
     def distilling(self, loss, _):
         penalty = sum(own.square().mean() for own in self.features)

@@ -50,6 +50,7 @@ def check_is_stock(size, script, folder, given, tolerance=1e-6, **options):
     ],
     ids=["following", "precomputed"],
 )
+@slow
 def test_a_reference_is_sharded_with_the_policy(settings, tmp_path):
     def is_sharded():
         return all(map(shards.is_sharded, build(dpo, tmp_path, given=SHARDED).ref_model.parameters()))
@@ -80,6 +81,7 @@ def adapted_embeddings():
 @pytest.mark.parametrize(
     "script", [adapted_embeddings, *(pytest.param(own, marks=slow) for own in (lora, sft, dpo))]
 )
+@slow
 def test_a_model_that_is_given_by_name_is_never_loaded_whole(script, tmp_path):
     def by_name():
         base, arguments, options = script()
@@ -184,6 +186,7 @@ def test_init_weights_gives_the_same_on_any_layout(family):
         pytest.param(dpo, 4, {"sequence_parallel": 2, "shard_parameters": True}, {}, marks=slow),
     ],
 )
+@slow
 def test_sequences_are_split(script, size, options, settings, tmp_path):
     def longest_input():
         trainer, lengths = (
@@ -215,6 +218,7 @@ def test_a_run_that_a_callback_has_stopped_resumes_as_the_stock_one(restores, tm
 
 
 @on(2)
+@slow
 def test_a_slow_data_set_is_booked_as_data(tmp_path):
     class Slow(list):
         def __getitem__(self, index):

@@ -92,6 +92,7 @@ def test_a_collective_of_torch_in_a_loss_is_refused(tmp_path, name):
     assert get_world_size() == 3
 
 
+@pytest.mark.slow
 def test_a_step_can_pad_and_gather(tmp_path):
     class Counts:
         num_tokens = 0

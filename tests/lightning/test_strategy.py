@@ -73,6 +73,7 @@ def test_sharded_projects_do_too(project, option, tmp_path):
     check(project, 3, tmp_path, {option: True})
 
 
+@slow
 def test_the_other_package_name(tmp_path):
     check(projects.autoencoder, 3, tmp_path, package="pytorch_lightning")
 
@@ -89,7 +90,8 @@ def test_mixed_precision(tmp_path):
 @pytest.mark.parametrize(
     ("project", "names", "first", "second"),
     [
-        (projects.classifier, ["step=2", "step=6", "epoch=0"], {}, {}),
+        (projects.classifier, ["step=6"], {}, {}),
+        pytest.param(projects.classifier, ["step=2", "epoch=0"], {}, {}, marks=slow),
         pytest.param(projects.classifier, ["step=6", "epoch=1"], {"shard_parameters": True}, {}, marks=slow),
         pytest.param(
             projects.adversarial,
@@ -118,6 +120,7 @@ def test_a_resume_on_another_count_ends_at_the_unbroken_weights(project, names, 
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param({"shard_parameters": True}, marks=slow)], ids=str)
+@slow
 def test_the_best_checkpoint_is_tested_and_predicts(options, tmp_path):
     def job(folder, options):
         best = importlib.import_module("lightning.pytorch").callbacks.ModelCheckpoint(

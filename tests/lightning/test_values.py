@@ -135,6 +135,7 @@ def test_two_trainers_clip_and_train_one_sharded_module(tmp_path):
     assert_close(call(3, job, {"shard_parameters": True})[0], in_one_process(job, None), 1e-6)
 
 
+@slow
 def test_predictions_keep_their_structure_and_a_writer_gets_their_batch(tmp_path):
     class Predicting(Plain):
         def predict_step(self, batch, number):
@@ -201,6 +202,7 @@ def test_a_count_of_a_pass_is_added_up_unless_it_has_a_filler(tmp_path):
 
 @on(2)
 @pytest.mark.parametrize("name", ["BatchSizeFinder", "WeightAveraging"])
+@slow
 def test_callbacks_that_are_refused(name, tmp_path):
     settings = {"callbacks": [getattr(pl.callbacks, name)()]}
     module, trainer, _ = make(lambda _: (Plain(), settings), tmp_path, {"shard_parameters": True})
