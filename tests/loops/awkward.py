@@ -464,7 +464,7 @@ def looks_at_the_first_batch_after_loading(run, script):
     return model
 
 
-@loop(loud_resume="lacks the optimizer's LinearLR")
+@loop(loud_resume="the optimizer's LinearLR")
 def forgets_to_prepare_its_scheduler(run, script):
     model, optimizer, loader = setup(run)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=8)

@@ -119,12 +119,8 @@ def test_killed_once(name, stop, tmp_path):
     check_resumed(name, tmp_path, [stop])
 
 
-# Each of these resumes with other weights than the unbroken run, with no more than a warning.
-STILL_WRONG_WHEN_RESUMED = (
-    "cycles_with_itertools",
-    "forgets_to_prepare_its_scheduler",
-    "gathers_after_a_validation_inside_the_loop",
-)
+# It resumes with another shuffle than the unbroken run, with no more than a warning.
+STILL_WRONG_WHEN_RESUMED = ("gathers_after_a_validation_inside_the_loop",)
 
 
 def expecting_failures(names, wrong):

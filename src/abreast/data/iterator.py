@@ -23,6 +23,10 @@ _NOTHING_LEFT = (
     "loader.set_epoch with the number of whole epochs that are done, such as run.step // len(loader) where "
     "each batch is an update. To only look at the data, do so under torch.no_grad()"
 )
+_CYCLED_REMAINDER = (
+    "itertools.cycle cannot go past the end of a resumed epoch, since it would repeat only what was left of "
+    "that; use a generator with `while True: yield from loader` in its place"
+)
 
 
 class TurnIterator(abc.ABC, Generic[T]):
@@ -36,6 +40,7 @@ class TurnIterator(abc.ABC, Generic[T]):
         self._turn: Turn | None = None
         self._error: str | None = None  # what the data raised
         self._closed = False
+        self._is_cycled_remainder = False
         self._empty_remainders = position.open_iterator()
 
     def __iter__(self) -> "TurnIterator[T]":
@@ -62,6 +67,8 @@ class TurnIterator(abc.ABC, Generic[T]):
             raise
         if self._turn is None:
             self.close()
+            if self._is_cycled_remainder:
+                raise AbreastError(_CYCLED_REMAINDER)
             raise (
                 StopIteration(_NOTHING_LEFT)
                 if running.start.position and not running.num_turns
@@ -113,12 +120,11 @@ class TurnIterator(abc.ABC, Generic[T]):
             group.check_same(Call(Op.LOADER, "its chunks"), sizes)
         running = self._position.begin_pass(self._listener.adapt(self._cut))
         self._listener.begin_pass(running)
-        # Only this warning depends on the search. With no batch left, nothing else would show the cycle.
-        if running.start.position and any(type(user) is itertools.cycle for user in gc.get_referrers(self)):
-            warn(
-                "itertools.cycle will repeat only what is left of the resumed epoch; use a generator with "
-                "`while True: yield from loader` in its place"
-            )
+        # Only a refusal depends on the search. With no batch left, nothing else would show the cycle.
+        users = gc.get_referrers(self) if running.start.position else ()
+        self._is_cycled_remainder = any(type(user) is itertools.cycle for user in users)
+        if self._is_cycled_remainder:  # a loop that stops before the epoch's end is right
+            warn(_CYCLED_REMAINDER)
         return running
 
     def _cannot_go_on(self) -> AbreastError:

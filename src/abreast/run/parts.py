@@ -6,6 +6,7 @@ from abreast.checkpoint.rescue.rescue import Rescue
 from abreast.checkpoint.rescue.run_contents import RunContents, UpdateEnds
 from abreast.checkpoint.state.frozen import FrozenParameters
 from abreast.checkpoint.state.run_state import RunState
+from abreast.checkpoint.state.schedulers import Schedulers
 from abreast.comm.topology import Topology
 from abreast.data.lengths import attention_span
 from abreast.data.plan import Cut
@@ -75,7 +76,8 @@ class RunParts:
         throughput = Throughput(topology, progress, loaders.count_seconds)
         log.read_figures = throughput.figures
         not_finite = NotFinite(workers, progress, looks_at_gradients=loss_scale is None)
-        observers = [frozen, throughput, not_finite, *self.observers]
+        schedulers = Schedulers(registry)
+        observers = [schedulers, frozen, throughput, not_finite, *self.observers]
 
         self.sharer = Sharer(topology, seeds, generators, progress)
         self.script = script = ScriptEvents(workers, self.sharer)
@@ -140,7 +142,15 @@ class RunParts:
             progress,
         )
         state = RunState(
-            topology, registry, controller, tracker, replicas, loaders, loss_scale, settings.compressor
+            topology,
+            registry,
+            controller,
+            tracker,
+            replicas,
+            loaders,
+            schedulers,
+            loss_scale,
+            settings.compressor,
         )
         checkpointer = supervisor.choose_checkpoints(Checkpointer(workers))
         contents = RunContents(workers, settings, registry, controller, loaders, state, checkpointer.lineage)

@@ -89,6 +89,7 @@ _RUN = _OPTIMIZERS | {
     "frozen?": [{"*": {"dtype": str, "shape": [Count], "checksum": str}}],
     "parameters": {"*": _TENSOR},
     "schedulers": [{"class": str, "state": object}],
+    "unprepared_schedulers?": [{"class": str, "optimizer": Count, "steps": Count, "state": object}],
     "registered": _USERS,
     "gradients": {"*": _TENSOR},
     "used_gradients?": [str],

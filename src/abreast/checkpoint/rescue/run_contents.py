@@ -108,7 +108,7 @@ class RunContents:
         signs = {
             f"the registered {name}": sign_of(own.state_dict()) for name, own in registry.registered.items()
         }
-        for number, scheduler in enumerate(registry.schedulers):
+        for number, scheduler in enumerate([*registry.schedulers, *self._state.schedulers.unprepared()]):
             signs[f"scheduler {number}"] = getattr(scheduler, "last_epoch", None)
         for number, optimizer in enumerate(self.optimizers()):
             signs[f"the rate of optimizer {number}"] = sign_of(

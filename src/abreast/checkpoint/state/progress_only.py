@@ -40,7 +40,8 @@ class ProgressOnly:
 
     def collect(self) -> tuple[list[State], State]:
         _, rest = self._state.collect()
-        left_out: State = {"parameters": {}, "gradients": {}, "used_gradients": [], "schedulers": []}
+        left_out: State = {"parameters": {}, "gradients": {}, "used_gradients": []}
+        left_out |= {"schedulers": [], "unprepared_schedulers": []}
         return [], rest | left_out | ({} if self._with_optimizers else {"optimizers": []})
 
     def trained_weights(self) -> list[torch.Tensor]:

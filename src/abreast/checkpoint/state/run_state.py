@@ -8,13 +8,13 @@ import torch
 from abreast._util import empty_parameters, rng, shards
 from abreast._util.parameters import parameters_of, trained
 from abreast.checkpoint.format import encode
-from abreast.checkpoint.format.lazy_tensors import LazyTensor, copied, fill, read_like
+from abreast.checkpoint.format.lazy_tensors import LazyTensor, fill, read_like
 from abreast.checkpoint.format.snapshot import State
 from abreast.checkpoint.state import compressors, loaders, models, optimizers, registered
 from abreast.checkpoint.state.checks import check_equal, check_loaded, check_tensors, explained
-from abreast.checkpoint.state.forgotten_schedulers import ForgottenSchedulers
 from abreast.checkpoint.state.frozen import FrozenParameters
 from abreast.checkpoint.state.loader_pairing import LoaderPairing
+from abreast.checkpoint.state.schedulers import Schedulers
 from abreast.comm import Call, Op, WorkerGroup
 from abreast.comm.topology import Topology
 from abreast.compression import Compressor
@@ -38,6 +38,7 @@ class RunState:
         tracker: BatchTracker,
         replicas: ReplicaCheck,
         run_loaders: RunLoaders,
+        schedulers: Schedulers,
         loss_scale: LossScale | None,
         compressor: Compressor | None,
     ) -> None:
@@ -51,7 +52,7 @@ class RunState:
         self._loaders = run_loaders
         self._loss_scale = loss_scale
         self._compressor = compressor
-        self._forgotten = ForgottenSchedulers(registry)
+        self.schedulers = schedulers
 
     @property
     def is_sharded(self) -> bool:
@@ -69,7 +70,6 @@ class RunState:
         self._replicas.check_weights(Call(Op.SAVE, "comparing weights"))
         self._controller.buffers.before_save()
         self._tracker.warn_before_saving()
-        self._forgotten.warn()
         states, common = self._collect_common(workers)
         layout = {"data_workers": self._topology.data_size, "workers": per_worker}
         return states, common | {"registered": large_registered} | layout
@@ -96,10 +96,7 @@ class RunState:
             "optimizers": [
                 optimizers.collect(prepared, registry.parameters, workers) for prepared in registry.optimizers
             ],
-            "schedulers": [
-                {"class": type(scheduler).__name__, "state": scheduler.state_dict()}
-                for scheduler in registry.schedulers
-            ],
+            **self.schedulers.collect(),
             "loss_scale": self._loss_scale and self._loss_scale.state_dict(),
             "gradients": gradients,
             "used_gradients": [name for name in self._gradients() if name not in gradients],
@@ -118,11 +115,7 @@ class RunState:
         registry = self._registry
         with explained():
             check_equal("the writer", "Run" if "workers" in saved else "Accelerator", "Run")
-            counts = {
-                "models": len(registry.models),
-                "optimizers": len(registry.optimizers),
-                "schedulers": len(registry.schedulers),
-            }
+            counts = {"models": len(registry.models), "optimizers": len(registry.optimizers)}
             for kind, count in counts.items():
                 if len(saved[kind]) != count:
                     raise CheckpointError(
@@ -131,8 +124,7 @@ class RunState:
         models.check(self._workers, registry.models, saved, list(range(len(registry.models))))
         with explained():
             check_tensors(self._bare_parameters(), saved["parameters"])
-            for scheduler, old in zip(registry.schedulers, saved["schedulers"], strict=True):
-                check_equal("the scheduler", old["class"], type(scheduler).__name__)
+            self.schedulers.check(saved)
         self.check_progress(saved)
 
     def check_progress(self, saved: State) -> None:
@@ -170,8 +162,7 @@ class RunState:
         registry, controller = self._registry, self._controller
         for prepared, state in zip(registry.optimizers, saved["optimizers"], strict=False):
             optimizers.restore(prepared, registry.parameters, state)
-        for scheduler, state in zip(registry.schedulers, saved["schedulers"], strict=False):
-            scheduler.load_state_dict(copied(state["state"]))
+        self.schedulers.restore(saved)
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load_state_dict(saved["loss_scale"])
         compressors.restore(self._compressor, saved["compressor"], self._workers)
