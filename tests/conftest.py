@@ -1,4 +1,6 @@
+import collections
 import os
+import random
 
 import pytest
 from hypothesis import settings
@@ -30,6 +32,20 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     pool.default_backend = config.getoption("backend")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Leave a third of each `sampled` test's cases in the quick set, the same ones every time."""
+    if config.getoption("backend"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            cases[item.path, item.originalname].append(item)
+    for (_, name), own in cases.items():
+        for item in random.Random(name).sample(own, 2 * len(own) // 3):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)

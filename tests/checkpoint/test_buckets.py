@@ -37,6 +37,7 @@ def test_a_run_goes_on_from_a_bucket_in_another_layout(first, second, endpoint, 
 
 
 @slow
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not shutil.which("weed"), reason="it needs SeaweedFS")
 def test_seaweedfs():
     with s3.seaweedfs("weed") as endpoint:
@@ -214,6 +215,7 @@ def test_of_two_jobs_one_is_refused(endpoint, bucket):
         assert names_in(system, bucket) == [ours.name]
 
 
+@pytest.mark.slow
 def test_inspect_and_export(endpoint, bucket):
     def save():
         with s3.client(endpoint):

@@ -228,6 +228,7 @@ def in_order(values):
     return [value for value, _ in itertools.groupby(values)]
 
 
+@pytest.mark.sampled
 @on_every_kind((RunSaves, 1), (Exports, None), (ModelFiles, 1), (Objects, 1), (States, 1))
 def test_kill_at_any_operation(tmp_path, kind, old):
     """The folder is copied as it stands before each operation, which is what a kill would leave."""

@@ -81,6 +81,7 @@ def failure_points(loop):
         yield pytest.param(loop, ticks, marks=marks, id=f"{loop.__name__}-{ticks}")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("loop", "ticks"), [point for loop in KINDS for point in failure_points(loop)])
 def test_a_worker_dies_anywhere(loop, ticks, tmp_path):
     outcomes = call_once(3, failing, loop, tmp_path, [ticks % 3], 5, ticks)
@@ -88,6 +89,7 @@ def test_a_worker_dies_anywhere(loop, ticks, tmp_path):
     check_goes_on(loop, tmp_path)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("workers", "victims"), [(1, [0]), (2, [1]), pytest.param(3, [0, 1, 2], marks=slow)])
 def test_workers_raise(workers, victims, tmp_path):
     outcomes = call_once(workers, failing, loops.usual, tmp_path, victims, 4, 1, throw)

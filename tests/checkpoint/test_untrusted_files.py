@@ -147,6 +147,7 @@ def fuzz(checkpoint, load, seeds):
     return outcomes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "seeds", [range(60), pytest.param(range(60, 560), marks=pytest.mark.slow)], ids=["few", "many"]
 )

@@ -81,6 +81,7 @@ def test_contract_of_a_gather_that_is_filled_later(kind):
     group.close()
 
 
+@pytest.mark.sampled
 @on(2, 3)
 def test_contract_of_collectives_in_place(kind):
     group, transport = open_transport(kind)

@@ -65,6 +65,7 @@ def test_narrow_types_keep_their_digits_at_any_size(transport, name, error, magn
     assert_replicas_equal([large, small])
 
 
+@pytest.mark.sampled
 @on(pytest.param(2, marks=pytest.mark.slow), 3)
 @pytest.mark.parametrize(
     ("variant", "dtype"),

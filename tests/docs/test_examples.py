@@ -51,6 +51,7 @@ def test_gpt_learns_alike_on_1_and_3_workers_and_resumes(text, tmp_path):
     assert "Resumed at update" in resumed and losses(resumed)[-1] == together[-1]
 
 
+@pytest.mark.slow
 def test_pretraining_from_token_files_is_alike_on_1_and_3_workers_and_resumes(text, tmp_path):
     tokens = np.frombuffer(text.read_bytes(), np.uint8).astype(np.uint16)
     tokens[:7000].tofile(tmp_path / "train.bin")

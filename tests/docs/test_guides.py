@@ -57,6 +57,7 @@ def test_each_change_fits_the_script(guide):
     assert len([compile(script, "train.py", "exec") for script in scripts(guide)]) == GUIDES[guide]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("guide", "form"),
     [

@@ -105,6 +105,7 @@ def test_a_bucket(first, second, endpoint, bucket, tmp_path):
     }
 
 
+@pytest.mark.slow
 @LAYOUTS
 def test_no_shared_disk(first, second, tmp_path):
     call(3, attempt, lambda: (own_disk(tmp_path), "run"), first, 5)

@@ -56,6 +56,7 @@ def resume(folder, message):
         return train(bert, folder, get_last_checkpoint(folder), **SAVING)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "damage", "options"),
     [

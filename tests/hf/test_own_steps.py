@@ -119,6 +119,7 @@ BUILDING_ON_EARLIER = {
 }
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize("name", BUILDING_ON_EARLIER)
 def test_a_step_that_builds_on_an_earlier_micro_batch_is_refused(name, tmp_path):

@@ -124,6 +124,7 @@ def test_lora_on_the_parameters_of_sharded_experts(tmp_path):
     check_is_stock(3, experts, tmp_path, SHARDED)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -151,6 +152,7 @@ def test_adapters_are_merged_as_they_are_exported(family, options, tmp_path):
     assert_close(whole(type(expected).from_pretrained(tmp_path)), whole(expected))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "mixtral", "bert", "mamba"])
 def test_init_weights_gives_the_same_on_any_layout(family):
     def make():

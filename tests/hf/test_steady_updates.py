@@ -47,6 +47,7 @@ def steady_update(trainer):
     return entries[marks[6] : marks[7]]
 
 
+@pytest.mark.sampled
 @on(2, backend="sim")
 @pytest.mark.parametrize(
     ("given", "messages"),

@@ -52,6 +52,7 @@ def same_as_stock(script, folder, workers=3, run_options=None, tolerance=None, *
     return expected
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("workers", [pytest.param(1, marks=slow), pytest.param(2, marks=slow), 3])
 @pytest.mark.parametrize(
     "script", [each if each in (bert, causal) else pytest.param(each, marks=slow) for each in TOLERANCES]

@@ -124,6 +124,7 @@ def test_inductor():
     same_as_plain(lambda run: train_with_a_filler_first(run, "inductor", count=17))
 
 
+@pytest.mark.slow
 @on(2)
 def test_a_compiled_model_is_one_graph():
     def keep(graph, inputs):

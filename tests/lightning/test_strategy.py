@@ -60,6 +60,7 @@ def check(project, size, folder, options=(), tolerance=1e-9, **settings):
         torch.testing.assert_close(own_logs, logs, atol=max(tolerance, 1e-7), rtol=0, check_dtype=False)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("project", projects.ALL)
 @pytest.mark.parametrize("size", [pytest.param(2, marks=slow), 3])
 def test_projects_end_as_in_one_process(project, size, tmp_path):
@@ -87,6 +88,7 @@ def test_mixed_precision(tmp_path):
     check(in_float32, 3, tmp_path, tolerance=0.02, precision="bf16-mixed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("project", "names", "first", "second"),
     [

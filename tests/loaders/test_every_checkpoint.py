@@ -154,6 +154,7 @@ def play(function, folder, checkpoint=None):
     return job
 
 
+@pytest.mark.sampled
 @on(1)
 @pytest.mark.parametrize("name", [function.__name__ for function in SCRIPTS])
 def test_each_checkpoint_goes_on_as_the_unbroken_run(name, tmp_path):

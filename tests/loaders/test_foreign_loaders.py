@@ -60,6 +60,7 @@ def train_with_torchdata(run, split, folder=None, stop=None):
     return snapshot(model)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("split", ["samples", "batches"])
 def test_torchdatas_loader_resumes(split, tmp_path):

@@ -52,6 +52,7 @@ def check_exact(source, steps, num_workers=0, **run_options):
     assert_replicas_equal(actual)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @every_cut
 @pytest.mark.parametrize("source", SOURCES)
@@ -87,6 +88,7 @@ def with_dropout(source, folder=None, stop=None, **run_options):
         return train(run, loader, STEPS["tokens"], 0.3, folder, stop, lengths=lengths)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("bitwise", [False, True])
 def test_dropout_is_the_same_on_any_workers_and_after_a_resume(source, bitwise, tmp_path):

@@ -53,6 +53,7 @@ def test_dealt_batches(stream, count, batch_size, tail, expected):
         assert stream or len(loader) == len(expected[run.rank])
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("kind", ["indexed", "stream", "indexed+workers", "stream+workers"])
 @pytest.mark.parametrize("split", ["samples", "batches", "none"])

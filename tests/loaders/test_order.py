@@ -22,6 +22,7 @@ def order(run, loader):
     return torch.cat([run.gather(batch) for batch in loader]).tolist()
 
 
+@pytest.mark.sampled
 @on(1, 2, 3)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_manual_seed_gives_the_plain_orders(workers):

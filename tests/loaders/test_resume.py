@@ -132,6 +132,7 @@ SOURCES = {
 STOPS = {"bottom": (1, 7, 8, 10), "top": (0, 5, 7, 9), "after break": (6, 10), "epoch end": (5, 10)}
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize(
     "where", ["bottom", *(pytest.param(where, marks=pytest.mark.slow) for where in list(STOPS)[1:])]
@@ -147,6 +148,7 @@ def test_bit_identical_with_dropout(tmp_path, name, where):
     assert_close(weights, expected, 0)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize(
     ("options", "tolerance"),

@@ -107,6 +107,7 @@ def global_batches(stream, batch_size, folder=None, stop=None, num_workers=0, sa
     return batches, list(READS)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("batch_size", [5, pytest.param(11, marks=slow)])
 @pytest.mark.parametrize("stream", STREAMS)
 def test_the_global_batches_do_not_depend_on_the_workers(stream, batch_size):
@@ -120,6 +121,7 @@ def test_the_global_batches_do_not_depend_on_the_workers(stream, batch_size):
         assert "hugging" in stream or sum(map(len, reads)) == 2 * len(ROWS)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "way",
     [
@@ -141,6 +143,7 @@ def test_a_resume_on_other_workers_goes_on_and_reads_nothing_again(stream, way, 
     assert (stream, way) != ("state", "after the step") or num_reads == 2 * len(ROWS)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize(
     ("steps", "lengths", "run_options"),

@@ -72,6 +72,7 @@ def pretrain(run, draw="torch", count=7, prefetches=False, dropout=0.0, wrap=Non
         return snapshot(model), printed, drawn, torch.rand(3)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("prefetches", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(("draw", "count"), [*((draw, 7) for draw in OFFSETS), ("torch", 12), ("torch", 2)])
@@ -103,6 +104,7 @@ def test_dropout_leaves_the_batches_as_they_are(is_compiled, prefetches):
     assert draws[0] == expected and (is_compiled or torch.equal(draws[1], after))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("prefetches", [False, True])
 @pytest.mark.parametrize(("workers", "dropout"), [(1, 0.0), (3, 0.3)])
 def test_a_resumed_run_draws_on(workers, dropout, prefetches, tmp_path):

@@ -90,6 +90,7 @@ def quick_only_in(*modules):
     ]
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("name", quick_only_in(awkward, losses))
 def test_exact_or_loud(name):
@@ -103,6 +104,7 @@ def test_exact_or_loud_on_fewer_workers(name):
     check_unbroken(name)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[slow] * (n % 10 > 0)) for n, name in enumerate(LOOPS)]
@@ -137,6 +139,7 @@ def test_a_loop_that_is_not_refused_is_exact(name):
         assert_close(result, plain(name))
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize(
     "name", expecting_failures([n for n, loop in LOOPS.items() if loop.loud_resume], STILL_WRONG_WHEN_RESUMED)

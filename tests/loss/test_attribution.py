@@ -233,6 +233,7 @@ def compiled_in_place(model):
     return model
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize("way", ["compiled", "compiled in place", "traced", "pickled"])
 def test_a_watched_model_can_be_turned_into_another(way):

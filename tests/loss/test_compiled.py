@@ -99,6 +99,7 @@ def cases(table, *quick):
     return pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in quick else slow) for n in table])
 
 
+@pytest.mark.sampled
 @on(3)
 @cases(EXACT, "two entropies", "a later line", "a vector of means")
 def test_a_loss_of_what_compiled_code_returns_is_exact(name):
@@ -126,6 +127,7 @@ def test_a_whole_loss_in_one_graph(name):
         check_exact(loss_of, "equal")
 
 
+@pytest.mark.sampled
 @on(1, 3)
 def test_a_compiled_cross_entropy_in_chunks_weighs_its_targets():
     script = (entropy, lambda forward, _, *batch: forward(*batch), 33)

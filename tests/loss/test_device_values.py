@@ -76,6 +76,7 @@ def test_weights_on_the_device_are_exact(loss_name, micro, norm):
     same_as_plain(train)
 
 
+@pytest.mark.sampled
 @on(2, backend="strict")
 @pytest.mark.parametrize("loss_name", [*LOSSES, "beside another term"])
 @pytest.mark.parametrize(
@@ -198,6 +199,7 @@ def test_a_bad_weight_on_the_device_is_neither_forgotten_nor_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.sampled
 @on(3, backend="sim")
 @pytest.mark.parametrize("micro", [None, 2])
 @pytest.mark.parametrize("name", ["masked", "ignoring", "two_means", "over_len", "regularised"])

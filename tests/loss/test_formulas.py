@@ -31,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 slow = pytest.mark.slow
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("shares", [pytest.param(key, marks=[slow] * (key == "equal")) for key in SHARES])
 @pytest.mark.parametrize("name", LOSSES)
@@ -46,6 +47,7 @@ def test_a_formula_is_exact_on_fewer_workers(name, shares):
     check_exact(LOSSES[name], shares)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("shares", ["equal", pytest.param("unequal", marks=slow)])
 @pytest.mark.parametrize("name", ONE_DIVISOR | WITH_WEIGHTS)

@@ -75,6 +75,7 @@ def check(seed):
         check_exact(*random_loss(seed, mixes=True))
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("seed", [*range(20), 84])
 def test_random_losses(seed):

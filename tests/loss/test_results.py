@@ -45,6 +45,7 @@ READS = {
 }
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("call", ["barrier", "print", "close", "backward"])
@@ -155,6 +156,7 @@ def test_batch_norm_without_running_statistics_evaluates_on_the_global_batch():
         assert_close([run.gather(model(x)) for x, _ in loader], [expected])
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("count", [12, 13])
 def test_torchmetrics_is_right_or_refused(count):

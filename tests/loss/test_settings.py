@@ -119,6 +119,7 @@ def syncs_in_steady_steps(run, loss_of):
     return found
 
 
+@pytest.mark.sampled
 @on(3, backend="sim")
 @formulas("masked", "other_items", "dice")
 def test_a_formula_on_the_device_waits_only_where_the_script_does(name):

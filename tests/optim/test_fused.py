@@ -43,6 +43,7 @@ def test_one_worker_gets_the_bits_of_plain_torch(kind, settings):
         assert_close(snapshot(train(run, kind, settings)), snapshot(train(Plain(), kind, settings)), 0)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("number", range(len(SETTINGS)))

@@ -31,6 +31,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_with_a_checkpoint_in_between(transport, name, tmp_path):

@@ -94,6 +94,7 @@ def on_workers(count, **options):
     return call(count, functools.partial(train, **options))[-1]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

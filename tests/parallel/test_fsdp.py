@@ -82,17 +82,20 @@ def check(workers, train, options, tolerance=1e-9):
     call(workers, same_as_plain, train, options, tolerance)
 
 
+@pytest.mark.sampled
 @every_layout()
 def test_plain_modules(workers, options):
     check(workers, functools.partial(loop, cut={"micro_batch_size": 2}, norm=torch.inf), options)
 
 
+@pytest.mark.sampled
 @every_layout(slow)
 @pytest.mark.parametrize("variant", [{}, {"cut": {"chunk_size": 3}, "stream": True}, {"bare": True}], ids=str)
 def test_plain_modules_in_other_loops(workers, options, variant):
     check(workers, functools.partial(loop, **variant), options)
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED), (4, SPLIT | SHARDED, slow))
 @pytest.mark.parametrize(
     "name",
@@ -125,6 +128,7 @@ def with_batch_norm():
     return nn.Sequential(Net(), nn.BatchNorm1d(2), nn.Unflatten(1, (1, 2)), nn.Flatten())
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED))
 @pytest.mark.parametrize(
     "make",
@@ -155,6 +159,7 @@ def causal_loop(run, family, splits):
     return model
 
 
+@pytest.mark.sampled
 @layouts(
     (3, SHARDED),
     (4, {"shard_parameters": 2}, slow),
@@ -314,6 +319,7 @@ def contrastive(run):
     return [p.grad for p in model.parameters()]
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED), (4, {"shard_parameters": 2}, slow))
 @pytest.mark.parametrize(
     "train",
@@ -346,6 +352,7 @@ def test_half_precision_is_that_of_a_replicated_run(precision):
     assert_close(train(**SHARDED), train(), 2e-3)
 
 
+@pytest.mark.sampled
 @on(1, 3, 4)
 def test_a_model_that_the_user_has_sharded():
     def make():

@@ -62,6 +62,7 @@ def averaged(run, late=False):
     return model, average
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED), (2, SPLIT))
 def test_a_late_average_is_refused_and_the_cure_works(workers, options):
     call(workers, same_as_plain, lambda run: averaged(run, late=True), options)

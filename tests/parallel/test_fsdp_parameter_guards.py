@@ -126,6 +126,7 @@ def go_on_after_errors(run):
     return model
 
 
+@pytest.mark.sampled
 @BOTH
 @pytest.mark.parametrize(
     "habit",

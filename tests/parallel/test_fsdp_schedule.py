@@ -115,6 +115,7 @@ def check(backend, workers=3, options=SHARDED, **variant):
     call(workers, same_as_plain, functools.partial(train, **variant), options, backend=backend)
 
 
+@pytest.mark.sampled
 @backends
 @pytest.mark.parametrize(
     "routes", [some_workers_skip, a_block_comes_and_goes, pytest.param(a_block_is_given_up, marks=slow)]
@@ -165,6 +166,7 @@ def test_a_lone_evaluation_before_the_step_is_refused():
         check("strict", after_backward=worker_0_evaluates)
 
 
+@pytest.mark.sampled
 @on(3, backend="sim")
 @pytest.mark.parametrize(("routes", "micro"), [(some_workers_skip, None), (all_routes, 1)])
 def test_a_steady_update_has_one_message_and_each_collective_once(routes, micro):

@@ -57,6 +57,7 @@ def train_experts(run, names_group=True):
     return model
 
 
+@pytest.mark.sampled
 @layouts(
     (3, SHARDED | {"sequence_parallel": 3}),
     (4, HALVES),
@@ -102,6 +103,7 @@ def train_from_empty(family, options, folder):
         assert_close(whole(model), whole(plain), 1e-6)  # transformers takes the loss in float32
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED | {"sequence_parallel": 3}), (2, {"sequence_parallel": 2}))
 @pytest.mark.parametrize("family", ["llama", "gpt2", pytest.param("qwen3", marks=slow)])
 def test_a_model_with_empty_parameters(workers, options, family, tmp_path):

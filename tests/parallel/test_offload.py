@@ -47,6 +47,7 @@ def weights(run, model):
         return whole(model)
 
 
+@pytest.mark.sampled
 @on(1, 3, backend="sim")
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
 def test_it_is_exact_and_resumes_in_another_layout(kind, tmp_path):
@@ -70,6 +71,7 @@ def test_it_is_exact_and_resumes_in_another_layout(kind, tmp_path):
     assert all(shards.local(own).is_cpu for own in (*objects[0].blocks.parameters(), *state))
 
 
+@pytest.mark.sampled
 @on(2, backend="sim")
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_the_device_holds_only_the_blocks_in_use(precision):

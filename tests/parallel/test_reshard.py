@@ -24,6 +24,7 @@ def check_reshard(layer, shape, split_axis, concat_axis, dtype=torch.float64):
     assert torch.equal(x.grad, -own(whole, concat_axis))
 
 
+@pytest.mark.sampled
 @on(1, 2, 3, 4)
 @every_transport
 def test_any_two_axes(transport):

@@ -80,6 +80,7 @@ def check_training(family, degree, recompute=None, micro=None, **options):
     assert_replicas_equal(model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "workers", "degree"),
     [
@@ -94,6 +95,7 @@ def test_families_train_as_the_plain_loop(family, workers, degree):
     call(workers, check_training, family, degree)
 
 
+@pytest.mark.sampled
 @on(4)
 @pytest.mark.parametrize("family", [pytest.param("gpt2", marks=pytest.mark.slow), "mistral"])
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -107,6 +109,7 @@ def whole_logits(run, model, batch):
         return torch.cat(everyone(model(**part).logits.cpu()), 1)
 
 
+@pytest.mark.sampled
 @on(1, 2, 3)
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 @pytest.mark.parametrize("lengths", [(6, 6), (4, 1, 7), (3, 5)])

@@ -36,6 +36,7 @@ def check(name, shares):
         assert_exact(script, atol=1e-6, rtol=2e-7)  # transformers computes some losses in float32
 
 
+@pytest.mark.sampled
 @on(3)
 @every_share
 @every_architecture

@@ -42,6 +42,7 @@ def check(name, shares):
         assert_exact(script(name, shares))
 
 
+@pytest.mark.sampled
 @on(3)
 @every_share
 @pytest.mark.parametrize("name", RECIPES)
@@ -57,6 +58,7 @@ def test_exact_or_refused_on_fewer_workers(name, shares):
     check(name, shares)
 
 
+@pytest.mark.sampled
 @on(3)
 @every_share
 @pytest.mark.parametrize("name", REFUSED)

@@ -118,6 +118,7 @@ def said_by_all(loss_of, data, steps=None, **options):
     return re.findall(r"abreast: (.* not finite.*)\. Later", "".join(everyone(said.getvalue())))
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("kind", ["the loss", "a gradient", "the loss of a formula"])
 @pytest.mark.parametrize("options", [{}, {"shard_parameters": True}, {"bitwise": True}], ids=str)

@@ -62,6 +62,7 @@ def on_workers(count, name, **options):
     return call(count, lambda: train(name, **options))[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 3 > 0)) for n, name in enumerate(RECIPES)]
 )
@@ -72,6 +73,7 @@ def test_recipes_do_not_depend_on_the_workers(name):
         assert_close(on_workers(count, name), alone, 1e-7 if name == "t5" else 1e-9)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [

@@ -90,6 +90,7 @@ def coupled(cut, run, model, loader):
         yield run.backward_coupled(step, model, model.loss)
 
 
+@pytest.mark.sampled
 @on(1, 2, 3)
 @pytest.mark.parametrize("kind", ["together", "one by one", "bare", "weight 0"])
 @pytest.mark.parametrize("middle", [nn.Identity, nn.BatchNorm1d])

@@ -45,6 +45,7 @@ def train_language_model(run, micro):
     return model, torch.stack(norms)
 
 
+@pytest.mark.sampled
 @on(1, 2, 3, 4)
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("micro", [None, 2])
@@ -74,6 +75,7 @@ def test_49_samples_in_batches_of_12(transport, bare):
     same_as_plain(train, transport=transport)
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @every_transport
 def test_many_buckets(transport):
@@ -90,6 +92,7 @@ def test_many_buckets(transport):
     same_as_plain(train, transport=transport)
 
 
+@pytest.mark.slow
 @on(2)
 def test_compiled_model():
     def train(run):

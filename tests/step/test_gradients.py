@@ -85,6 +85,7 @@ class Experts(nn.Module):
         return torch.stack([self.experts[int(row[0].abs().clamp(max=2.3) * 1.4)](row) for row in x])
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @pytest.mark.parametrize(("shard", "width"), [(False, 4), (True, 4), (False, 70_000)])
 def test_parameters_used_here_and_there(transport, shard, width):

@@ -51,6 +51,7 @@ def plain_on_merged_batches(epochs=3):
     return parts
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("how", ["exact", "exact, micro", "join per epoch", "join around epochs"])
@@ -108,6 +109,7 @@ def test_sitting_out_in_the_middle_of_an_epoch():
     assert_close(snapshot(parts[:2]), snapshot(plain[:2]))
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("compression", [None, "int8", "powersgd"])
 @every_transport

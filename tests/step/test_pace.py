@@ -44,6 +44,7 @@ def second_is_slow():
     return 0.012 if rank() == 1 else 0.0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("loader", "backend"),
     [
@@ -62,6 +63,7 @@ def test_a_slow_worker_gets_fewer_chunks_and_is_named_once(loader, backend):
     assert_close(weights, expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("steps", [{"chunk_size": 1}, {"max_tokens": 24}], ids=str)
 def test_the_bits_do_not_depend_on_who_is_slow(steps):
     def now_and_then(calls=iter(range(10**6))):  # noqa: B008
@@ -73,6 +75,7 @@ def test_the_bits_do_not_depend_on_who_is_slow(steps):
     assert_close(call(3, digest, now_and_then), call(1, digest, float) * 3, 0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reason", ["a collective", "determinism"])
 def test_chunks_stay_even_where_they_must(reason):
     def count():
