@@ -168,6 +168,7 @@ def test_a_listing_of_over_1000_objects(endpoint, bucket):
         assert len(names_in(system, bucket)) == 2202
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", ["the name of the bucket", "the credentials"])
 def test_a_bucket_that_cannot_work_is_refused_on_all_workers(fault, endpoint, bucket):
     def attempt():

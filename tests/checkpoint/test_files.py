@@ -92,6 +92,7 @@ def test_registered_state_comes_back_as_it_was(tmp_path):
             run.register(number=3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["manifest.json", "model.safetensors", "state.safetensors", "state.json"])
 @cases("damage", quick=["altered", "a pipe"], slow=["truncated", "deleted"])
 def test_damaged_file_is_named_and_the_one_before_loads(tmp_path, two_saved, name, damage):

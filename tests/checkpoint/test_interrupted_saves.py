@@ -250,6 +250,7 @@ def test_kill_at_any_operation(tmp_path, kind, old):
     assert in_order(found) == [old, 2] and len(found) > 5
 
 
+@pytest.mark.sampled
 @on_every_kind((BackgroundSaves, 1), (CommandExports, 1), (Objects, 1))
 def test_full_disk_from_any_operation_on(tmp_path, kind, old):
     for room in itertools.count():

@@ -25,6 +25,7 @@ from tests.support.pool import on
 from tests.support.saving import cases, listing, prepared, update
 
 
+@pytest.mark.sampled
 @on(3)
 @cases(
     "options, wait, value",

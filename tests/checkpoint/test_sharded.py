@@ -149,6 +149,7 @@ def manifest_of(path):
 QUICK_MOVES = [("alone", "sharded"), ("sharded", "optimizer"), ("optimizer", "alone")]
 
 
+@pytest.mark.sampled
 @cases(
     "saver, resumer", QUICK_MOVES, [m for m in itertools.product(LAYOUTS, repeat=2) if m not in QUICK_MOVES]
 )

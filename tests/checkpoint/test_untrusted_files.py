@@ -181,6 +181,7 @@ def reuse_one_part(manifest):
     manifest["sharded"] |= {f"copy {number}": entry for number in range(1000)}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("rewrite", "change", "message"),
     [

@@ -140,6 +140,7 @@ def trained(request, tmp_path_factory):
     return layout, folder, call(LAYOUTS[layout][0], work)[0]
 
 
+@pytest.mark.sampled
 def test_inspect_describes_each_checkpoint_and_changes_nothing(command, trained):
     layout, folder, (state, _) = trained
     before = content(folder)

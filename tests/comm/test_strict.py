@@ -53,6 +53,7 @@ def train_branching(run, norm):
     return model
 
 
+@pytest.mark.sampled
 @on(3, backend="strict")
 @pytest.mark.parametrize(
     ("norm", "shard"),

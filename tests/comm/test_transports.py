@@ -53,6 +53,7 @@ def open_transport(kind):
     return group, group.transport
 
 
+@pytest.mark.sampled
 @on(1, 2, 3)
 def test_contract_of_all_to_all(kind):
     group, transport = open_transport(kind)

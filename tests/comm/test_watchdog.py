@@ -96,6 +96,7 @@ def test_an_error_that_makes_a_worker_leave_out_a_call_is_given_as_the_cause():
     workers.close()
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize("other", ["backward", "mean", "step"])
 @every_transport

@@ -53,6 +53,7 @@ def both(script):
     return results
 
 
+@pytest.mark.sampled
 @on(2, THREE)
 @cases("kind", quick=["shuffled", "stream", "stream, not dispatched"], slow=["in order", "seedable"])
 def test_same_batches(kind):

@@ -25,6 +25,7 @@ def check_resumes(folder, hooks):
     assert_close((resumed.train(), torch.rand(3)), (expected, draw), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hooks", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_state_in_a_bucket(hooks, endpoint, bucket, tmp_path):
     def job():

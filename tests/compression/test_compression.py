@@ -54,6 +54,7 @@ def relative_error(actual, expected):
     return ((actual - expected).double().norm() / expected.double().norm()).item()
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @pytest.mark.parametrize(("name", "error"), [(None, 1e-6), ("fp16", 1e-3), ("bf16", 1e-2), ("int8", 2e-2)])
 @pytest.mark.parametrize("magnitude", [1, 1e5, 1e-9])
@@ -109,6 +110,7 @@ def compressors():
             yield PowerSGD(2, start_step=0, batched=batched, dtype=dtype)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("compression", list(compressors()), ids=str)
 def test_sent_plus_residual_is_what_was_put_in(transport, compression):
@@ -230,6 +232,7 @@ def test_backward_under_autocast(batched):
     assert_close(inside, second(noise(rank())), 0)
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @pytest.mark.parametrize("compression", ["int8", PowerSGD(2, start_step=0)], ids=str)
 @pytest.mark.parametrize(

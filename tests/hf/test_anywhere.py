@@ -130,6 +130,7 @@ def test_saving_a_step_again_in_a_bucket(endpoint, bucket):
         assert len(system.ls(f"{bucket}/checkpoint-4/abreast")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "victim", "event"),
     [

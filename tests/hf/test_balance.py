@@ -87,6 +87,7 @@ def test_batch_rebalance_resumes_on_other_workers(tmp_path):
     assert_continued(resumed, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "workers", "run_options"),
     [
@@ -114,6 +115,7 @@ def with_a_mean_added():
     return Regularized, arguments, options
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize(
     ("script", "budget", "message"),

@@ -275,6 +275,7 @@ def test_rows_are_sampled_from_the_models_distribution():
     assert torch.isin(tokens, best.indices).all()
 
 
+@pytest.mark.slow
 @on(2)
 def test_a_reward_function_that_raises_does_so_on_all_workers(source, tmp_path):
     trainer = build(

@@ -50,6 +50,7 @@ class ScaledForDdp:
         super().log(logs, *args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "workers", "run_options", "settings"),
     [

@@ -152,6 +152,7 @@ def test_the_launcher_imports_without_the_names_that_only_linux_has():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 @on(3)
 def test_a_peer_that_is_late_while_gloo_connects_is_named():
     said, connect = [], _torch.private_gloo

@@ -44,6 +44,7 @@ def train_over_hccl(folder):
     return dist.get_backend(), str(run.device)
 
 
+@pytest.mark.slow
 def test_backend_follows_the_device_and_hccl_limits_hold(tmp_path):
     assert call(3, train_over_hccl, tmp_path, backend="npu") == [("hccl", f"npu:{rank}") for rank in range(3)]
 

@@ -111,6 +111,7 @@ def train_with_a_filler_first(run, compiles=None, count=16):
     return list(model.state_dict().values())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", [None, "sim"])
 @pytest.mark.parametrize("compiles", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
 def test_a_first_worker_with_no_values(backend, compiles):

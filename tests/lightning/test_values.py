@@ -102,6 +102,7 @@ class Measured(Plain):
         self.log_dict({"confused": self.confusion.compute().sum(), "late": self.late[0].compute()})
 
 
+@pytest.mark.slow
 def test_metrics_of_all_kinds_and_what_callbacks_see(tmp_path):
     settings = {"max_epochs": 2, "accumulate_grad_batches": 2}
     check(lambda _: (Measured(), settings), 3, tmp_path, tolerance=1e-6)
@@ -154,6 +155,7 @@ def test_predictions_keep_their_structure_and_a_writer_gets_their_batch(tmp_path
     assert_close(call(3, job, {})[0], in_one_process(job, None))
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize(
     ("code", "message"),

@@ -74,6 +74,7 @@ def test_torchdatas_loader_resumes(split, tmp_path):
     assert_close(result, expected, 0)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("loader_workers", [0, 2])
 @pytest.mark.parametrize("generator", [False, True])

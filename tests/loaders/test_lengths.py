@@ -68,6 +68,7 @@ def test_training_on_other_workers(source, steps):
     check_exact(source, steps, transport="torch")
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("steps", [pytest.param("shares", marks=slow), "tokens"])
 @pytest.mark.parametrize("source", SOURCES)
@@ -75,6 +76,7 @@ def test_loader_workers(source, steps):
     check_exact(source, steps, 2)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("steps", ["micro", "tokens"])
 @pytest.mark.parametrize("options", [{"shard_parameters": True}, {"shard_optimizer": True}], ids=str)

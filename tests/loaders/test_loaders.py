@@ -34,6 +34,7 @@ def listed(loader):
     return [batch.tolist() for batch in loader]
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(

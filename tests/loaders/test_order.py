@@ -65,6 +65,7 @@ class Shuffler(torch.utils.data.Sampler):
         return iter(indices)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 def test_python_and_numpy_are_followed_if_seeded_with_torch():
     def orders(run, other_seed):
@@ -88,6 +89,7 @@ class Noise(torch.utils.data.Dataset):
         return torch.rand(())
 
 
+@pytest.mark.sampled
 @on(1, 2, 3)
 @pytest.mark.parametrize("seed", [None, 0, 3])
 @pytest.mark.parametrize("kind", ["shuffled", "augmented"])

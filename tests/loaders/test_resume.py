@@ -62,6 +62,7 @@ def leg(folder, options, source=shuffled, **settings):
         return train(run, folder, source(), **settings)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sharded", [(False, False, False), (True, True, True), (True, False, True)], ids=str)
 def test_from_2_workers_to_3_to_1(tmp_path, sharded):
     expected, order = call(1, lambda: train(Plain(), None, shuffled()))[0]

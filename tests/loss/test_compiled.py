@@ -107,6 +107,7 @@ def test_a_loss_of_what_compiled_code_returns_is_exact(name):
         assert_close(train(run, *EXACT[name]), train(PlainRun(), *EXACT[name]))
 
 
+@pytest.mark.sampled
 @on(3)
 @cases(REFUSED, "a masked mean", "a later branch")
 def test_a_loss_that_is_no_mean_or_sum_in_compiled_code_is_refused(name):
@@ -190,6 +191,7 @@ def test_a_resumed_run_needs_no_eager_turn(tmp_path):
     assert [attempt(1), attempt(None)] == [0, 2]
 
 
+@pytest.mark.slow
 @on(3)
 def test_a_mean_that_later_becomes_a_sum_is_refused():
     def head(out, y, is_summed):

@@ -50,6 +50,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sampled
 @on(3, backend="strict")
 @pytest.mark.parametrize("loss_name", LOSSES)
 @pytest.mark.parametrize(

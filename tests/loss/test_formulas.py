@@ -62,6 +62,7 @@ def test_several_divisors_are_refused_in_micro_batches(name):
         check_exact(LOSSES[name], "equal", micro=2)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize(
     ("name", "shares"),  # a share's only sample is also its first, and forms no groups
@@ -78,6 +79,7 @@ def test_samples_that_meet_are_refused_with_their_line(name, shares):
         assert all(parameter.grad is None for parameter in model.parameters())
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("name", sorted(MIXING.keys() - {"shuffle", "groups"}))
 def test_gathering_cures_samples_that_meet(name):

@@ -255,6 +255,7 @@ def test_an_encoder_keeps_its_fast_path():
                 assert_close(run.gather(encoder(own, src_key_padding_mask=mask)), expected)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("skips_fillers", [False, True])
 @pytest.mark.parametrize("name", ["root_of_a_mean", "dice", "other_items", "smoothed", "clamped"])

@@ -60,6 +60,7 @@ def test_a_formula_of_a_compiled_models_output(name):
         check_exact(LOSSES[name], shares, wrap=compiled)
 
 
+@pytest.mark.sampled
 @on(3)
 @formulas("flip", among=MIXING)
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tests.support.pool import on
 Pair = collections.namedtuple("Pair", "first second")
 
 
+@pytest.mark.sampled
 @on(1, 4)
 @pytest.mark.parametrize("split", ["samples", "batches"])
 @pytest.mark.parametrize("tail", ["exact", "pad"])

@@ -37,6 +37,7 @@ def train(run, kind, settings):
     return model
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("kind", "settings"), SETTINGS, ids=str)
 def test_one_worker_gets_the_bits_of_plain_torch(kind, settings):
     with abreast.Run(device="cpu") as run:
@@ -51,6 +52,7 @@ def test_many_workers(number, shard):
     same_as_plain(lambda run: train(run, *SETTINGS[number]), shard_optimizer=shard)
 
 
+@pytest.mark.sampled
 @on(2)
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("watcher", ["hook", "global hook", "patched class", "profiler"])

@@ -156,6 +156,7 @@ def in_chunks(loader):
     return loader.steps(chunk_size=2)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("kind", ["mean", "bare", "sum", "twice", "no_sync"])
 def test_the_values_are_those_of_the_plain_loop(kind):

@@ -177,6 +177,7 @@ def test_transformers(workers, options, family):
     )
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED))
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
 def test_gpt2_and_a_mixture_of_experts(workers, options, family):
@@ -335,6 +336,7 @@ def test_loops(workers, options, train):
     check(workers, train, options)
 
 
+@pytest.mark.sampled
 @on(3)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_is_that_of_a_replicated_run(precision):
@@ -396,6 +398,7 @@ def hold_parts(options):
             assert_close(model.blocks[1].up.weight.detach(), first)
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED), (4, SPLIT | SHARDED))
 def test_workers_hold_parts_and_see_the_whole_when_gathered(workers, options):
     call(workers, hold_parts, options)

@@ -82,6 +82,7 @@ def swap_inside_gathered(run):
         return model, average, model(x), average(x)
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED), (2, SPLIT))
 def test_several_models_are_gathered_at_once(workers, options):
     call(workers, same_as_plain, swap_inside_gathered, options)
@@ -120,6 +121,7 @@ def resize_and_save(options, folder):
             ]
 
 
+@pytest.mark.sampled
 @layouts((3, SHARDED), (2, SPLIT))
 def test_resizing_and_saving_parts_are_refused_and_the_cures_work(workers, options, tmp_path):
     call(workers, resize_and_save, options, tmp_path)

@@ -131,6 +131,7 @@ def test_replicas_of_shards(backend):
     check(backend, 4, {"shard_parameters": 2}, routes=a_block_comes_and_goes, micro=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [DEVICE, pytest.param("strict", marks=slow)])
 def test_batch_norm_beside_a_skipped_block(backend):
     check(backend, routes=some_workers_skip, norm=True)
@@ -228,6 +229,7 @@ class Mixed(nn.Module):
         return self.head(x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", [None, "sim"])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
 def test_bf16_rounds_only_what_autocast_would(backend, compiled):

@@ -78,6 +78,7 @@ def test_split_inputs():
     assert torch.equal(abreast.split_inputs_sequence_dim(ids, rank=1, degree=2), ids[:, 2048:])
 
 
+@pytest.mark.sampled
 @on(1, 2, 4)
 @pytest.mark.parametrize("mode", ["full", "causal", "padding", "causal padding", "bias by head", "cross"])
 def test_attention_equals_unsplit(transport, mode):

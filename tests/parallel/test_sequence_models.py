@@ -260,6 +260,7 @@ def test_a_whole_group_runs_dry_inside_join(transport, shard):
     assert_close(own_split(2, {"transport": transport, "shard_optimizer": shard}, "ragged"), own_plain())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shard", [False, True])
 def test_resuming_on_another_mesh(tmp_path, shard):
     for workers, degree, stop in [(4, 2, 1), (3, 3, 4), (2, 1, None)]:

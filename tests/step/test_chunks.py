@@ -119,6 +119,7 @@ def test_every_chunk_has_its_own_draws_and_neighbours_stay_together():
     assert call(3, draws_by_chunk, 0, True)[0] == (drawn, contents)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("momentum", [0.3, 1.0])
 @pytest.mark.parametrize("sync_batch_norm", [True, False])
@@ -255,6 +256,7 @@ def skip_chunks(skipped):
     return snapshot(model.cpu())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("skipped", [30, 62])
 def test_a_worker_may_skip_its_last_chunk(skipped):
     alone, *others = (call(count, skip_chunks, skipped)[0] for count in (1, 2, 3))

@@ -112,6 +112,7 @@ def test_each_worker_may_score_only_its_own_rows(transport):
     same_as_plain(loop, transport=transport)
 
 
+@pytest.mark.sampled
 @on(1, 2, 3)
 @pytest.mark.parametrize(
     ("cut", "middle", "options"),

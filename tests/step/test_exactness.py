@@ -58,6 +58,7 @@ def test_token_weights_clipping_and_schedule(transport, micro, shard):
     assert_replicas_equal(actual)
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @pytest.mark.parametrize("bare", [False, True])
 @every_transport

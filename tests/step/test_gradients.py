@@ -122,6 +122,7 @@ class Reused(nn.Module):
         return x
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("bare", [False, True])
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -129,6 +130,7 @@ def test_tied_and_recomputed(transport, reentrant, bare):
     same_as_plain(lambda run: fit(run, Reused(reentrant), bare=bare), transport=transport)
 
 
+@pytest.mark.sampled
 @on(2)
 @every_transport
 def test_gradient_that_comes_after_its_bucket_left(transport):
@@ -231,6 +233,7 @@ class Odd(nn.Module):
         return (image + self.single(rows.float())) * self.scalar * self.complex.abs() + self.empty.sum()
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("shard", [False, True])
 @every_transport
@@ -270,6 +273,7 @@ def test_sparse_rows_that_all_workers_share_keep_replicas_equal(momentum):
     same_as_plain(train)
 
 
+@pytest.mark.sampled
 @on(1, 3)
 @pytest.mark.parametrize("when", ["top", "bottom", "every other turn"])
 @pytest.mark.parametrize("set_to_none", [False, True])

@@ -37,6 +37,7 @@ def test_a_step_that_one_worker_skips(at):
     assert turns <= at + 1
 
 
+@pytest.mark.sampled
 @on(2, 3)
 @pytest.mark.parametrize("then", ["train", "save", "close"])
 def test_an_edit_on_one_worker(then, tmp_path):

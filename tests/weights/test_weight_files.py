@@ -55,6 +55,7 @@ def assert_holds(model, expected):
     assert_pieces_of([pieces(model.state_dict())], expected, 0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("layout", layouts("alone", "sharded", "tensor"))
 @pytest.mark.parametrize("left_out", ["first.weight", "back.weight"])
 def test_plain_modules_load_from_another_dtype_and_export(tmp_path, layout, left_out):
