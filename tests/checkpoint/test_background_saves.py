@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 import abreast
-from abreast.checkpoint.format.tensor_files import TensorFile
-from abreast.comm import stages
+from abreast.checkpoint.format import tensor_files
+from abreast.comm import live_store
 from tests.oracles.layouts import whole
 from tests.oracles.plain import Plain, assert_close, everyone, mlp, rank, shuffled, snapshot
 from tests.support.pool import on
@@ -209,10 +209,10 @@ def test_changing_the_working_directory_does_not_move_the_write(tmp_path):
 def test_loader_workers_that_are_forked_during_a_write_disturb_nothing(tmp_path):
     """They are forked with files half written and the folder locked, and outlive the write."""
     run, model, optimizer, loader = prepared(shard_optimizer=True)
-    inside, gate, chunks = threading.Event(), threading.Event(), TensorFile.chunks
+    inside, gate, chunks = threading.Event(), threading.Event(), tensor_files._chunks_of  # noqa: SLF001
 
-    def halting(file):
-        for chunk in chunks(file):
+    def halting(tensor):
+        for chunk in chunks(tensor):
             yield chunk
             inside.set()
             gate.wait()
@@ -223,7 +223,7 @@ def test_loader_workers_that_are_forked_during_a_write_disturb_nothing(tmp_path)
         forking = [
             run.prepare(shuffled(25, num_workers=1, persistent_workers=stay)) for stay in (False, True)
         ]
-        with mock.patch.object(TensorFile, "chunks", halting), contextlib.ExitStack() as stack:
+        with mock.patch.object(tensor_files, "_chunks_of", halting), contextlib.ExitStack() as stack:
             stack.callback(gate.set)
             first = run.save(tmp_path, wait=False)
             assert inside.wait(60)
@@ -300,7 +300,7 @@ def test_signals_are_left_as_they_were(tmp_path):
 @on(3)
 def test_slow_disk_is_no_failure(tmp_path):
     run, *objects = prepared(shard_parameters=True, timeout=2)
-    with mock.patch.object(stages, "_SILENT_SECONDS", 2), run, contextlib.ExitStack() as holding:
+    with mock.patch.object(live_store, "_SILENT_SECONDS", 2), run, contextlib.ExitStack() as holding:
         update(run, *objects)
         if rank() == 1:
             holding.enter_context(writes_held())
