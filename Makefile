@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/abreast launch --cpu -n 2 examples/train_gpt.py
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --sample -m "not slow"
 
 test-all: lint test-strict test-sim
 	$(PYTEST)

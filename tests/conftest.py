@@ -28,6 +28,7 @@ def transport(request):
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["strict", "sim", "npu"], help="run the pools' tests there")
+    parser.addoption("--sample", action="store_true", help="count two thirds of `sampled` cases as slow")
 
 
 def pytest_configure(config):
@@ -37,7 +38,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Leave a third of each `sampled` test's cases in the quick set, the same ones every time."""
-    if config.getoption("backend"):
+    if not config.getoption("sample"):
         return
     cases = collections.defaultdict(list)
     for item in items:
