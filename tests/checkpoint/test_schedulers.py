@@ -85,3 +85,26 @@ def test_a_state_that_cannot_be_saved_does_not_cost_the_checkpoint(tmp_path):
         with pytest.warns(UserWarning, match="restore it yourself"):
             run.save(tmp_path)
         assert run.load(tmp_path)
+
+
+@on(2)
+@pytest.mark.parametrize("prepared_at_first", [[], [0]])
+def test_two_of_a_class_on_one_optimizer_are_not_guessed_apart(prepared_at_first, tmp_path):
+    def start(run, prepared, steps=(0, 0)):
+        model = net()
+        _, optimizer = run.prepare(model, sgd(model))
+        schedulers = [rates.StepLR(optimizer, size) for size in (2, 3)]
+        for scheduler, count in zip(schedulers, steps, strict=True):
+            scheduler.last_epoch = count
+        for number in prepared:
+            run.prepare(schedulers[number])
+        return schedulers
+
+    with abreast.Run() as run, pytest.warns(UserWarning, match="pass the scheduler to run.prepare"):
+        schedulers = start(run, prepared_at_first, steps=(5, 1))
+        run.save(tmp_path)
+    with abreast.Run() as run:
+        schedulers = start(run, [0, 1])
+        with pytest.raises(abreast.AbreastError, match="cannot tell which"):
+            run.load(tmp_path)
+        assert [scheduler.last_epoch for scheduler in schedulers] == [0, 0]

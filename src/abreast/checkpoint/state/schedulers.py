@@ -72,12 +72,11 @@ class Schedulers(Observer):
             self._registry.schedulers, self._entries_for_prepared(saved), strict=False
         ):
             scheduler.load_state_dict(copied(entry["state"]))
-        self._to_check, self._searched_at = [], None
+        self._to_check = []
         others = list(saved.get("unprepared_schedulers", ()))
-        for own in self.unprepared() if others else ():
-            if (old := self._take(others, own)) is not None:
+        for own in _schedulers_of(self._optimizers) if others else ():
+            if not self._is_known(own) and (old := self._take(others, own)) is not None:
                 self._to_check.append((weakref.ref(own), old["steps"]))
-        self._searched_at = None  # the script may make more of them after `load`
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         for found, steps in self._to_check:
@@ -117,8 +116,19 @@ class Schedulers(Observer):
         schedulers = self._registry.schedulers
         for place, scheduler in enumerate(schedulers):
             if len(entries) < len(schedulers) and (entry := self._take(others, scheduler)) is not None:
+                self._check_has_no_twin(scheduler, others)
                 entries.insert(place, entry)
         return entries
+
+    def _check_has_no_twin(self, scheduler: Stateful, others: list[State]) -> None:
+        """Refuse to guess among schedulers of one class on one optimizer. `others` are the entries left."""
+        identities = [self._identity(own) for own in self._registry.schedulers]
+        if identities.count(self._identity(scheduler)) > 1 or self._take(list(others), scheduler):
+            raise CheckpointError(
+                f"an optimizer has more than one {type(scheduler).__name__}, and the checkpoint cannot tell "
+                "which is which; prepare only those that the saving run did, and before run.load step the "
+                "others as often as it had"
+            )
 
 
 def _schedulers_of(optimizers: Sequence[torch.optim.Optimizer]) -> list[LRScheduler]:
